@@ -1,0 +1,28 @@
+"""Mixture-of-experts routing and experts in Triton, for Hopper, with a PyTorch reference."""
+
+from moe_kernels import fp8, interpreter, reference
+from moe_kernels.accuracy import KernelMismatch
+from moe_kernels.checks import check_scales
+from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
+from moe_kernels.ops import batched_experts, fused_experts, fused_moe, grouped_topk, runs_triton
+from moe_kernels.verification import verify, verify_batched, verify_routing
+
+__all__ = [
+    "MAX_EXPERTS",
+    "MAX_TOP_K",
+    "Experts",
+    "KernelMismatch",
+    "Routing",
+    "batched_experts",
+    "check_scales",
+    "fp8",
+    "fused_experts",
+    "fused_moe",
+    "grouped_topk",
+    "interpreter",
+    "reference",
+    "runs_triton",
+    "verify",
+    "verify_batched",
+    "verify_routing",
+]
