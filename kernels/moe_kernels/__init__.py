@@ -1,6 +1,6 @@
 """Mixture-of-experts routing and experts in Triton, for Hopper, with a PyTorch reference."""
 
-from moe_kernels import fp8, interpreter, reference
+from moe_kernels import fp8, interpreter, reference, tiles
 from moe_kernels.accuracy import KernelMismatch
 from moe_kernels.checks import check_scales
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
@@ -22,6 +22,7 @@ __all__ = [
     "interpreter",
     "reference",
     "runs_triton",
+    "tiles",
     "verify",
     "verify_batched",
     "verify_routing",

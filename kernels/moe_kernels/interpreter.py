@@ -78,6 +78,8 @@ def _mend_arithmetic(interpreter: Any) -> None:
             return interpreter.TensorHandle(result.data, tl.int1)
         return self.cast_impl(result, tl.bfloat16)
 
+    # Loop counters are plain integers here, and `integer % constexpr` is left undefined.
+    tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     builder.binary_op = binary
     builder.create_dot = lambda self, a, b, *rest: stock_dot(
         self, widen(self, a), widen(self, b), *rest

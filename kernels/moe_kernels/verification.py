@@ -6,7 +6,7 @@ Each function runs every kernel variant that its limits can reach, so it is also
 import torch
 from torch import Tensor
 
-from moe_kernels import fp8, ops, reference
+from moe_kernels import fp8, ops, reference, tiles
 from moe_kernels.accuracy import compare, tolerance
 from moe_kernels.config import Experts, Routing
 from moe_kernels.shapes import Inputs
@@ -56,8 +56,10 @@ def verify(
     """
     inputs = Inputs(experts.w13.device)
     shared = torch.arange(num_experts, max(num_experts, experts.num_global), device=inputs.device)
-    top_k = routing.top_k + len(shared)
-    for tokens in _token_counts(experts, top_k, _positive("max_tokens", max_tokens)):
+    problem = tiles.Problem.of(experts, routing.top_k + len(shared))
+    machine = tiles.machine_of(inputs.device)
+    max_tokens = _positive("max_tokens", max_tokens)
+    for tokens in tiles.token_counts(problem, max_tokens, machine, experts.tuning):
         rows = _sample(tokens, inputs.device)
         x = _activations(inputs, experts, dtype, tokens)
         logits = inputs.logits(tokens, num_experts, logits_dtype)
@@ -123,10 +125,6 @@ def verify_batched(experts: Experts, *, dtype: torch.dtype, capacity: int) -> No
             )
             allowed = tolerance(x, weights, ids, experts, dtype, x_scale)
             compare(f"batched_experts, expert {expert}", out[expert, rows], expected, allowed)
-
-
-def _token_counts(experts: Experts, top_k: int, max_tokens: int) -> list[int]:
-    return [min(max_tokens, 3)]
 
 
 def _activations(inputs: Inputs, experts: Experts, dtype: torch.dtype, tokens: int) -> Tensor:

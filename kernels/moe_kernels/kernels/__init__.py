@@ -1,0 +1,1 @@
+"""The Triton kernels, each beside its launcher. `layer` chains them into the ops."""

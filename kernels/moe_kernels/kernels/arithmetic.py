@@ -1,0 +1,82 @@
+"""The three steps that every path is made of: quantize, multiply, activate."""
+
+import triton
+import triton.language as tl
+
+from moe_kernels import fp8, reference
+
+MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
+E4M3_STEP = tl.constexpr(1 / fp8.E4M3_MAX)
+FP16_STEP = tl.constexpr(1 / reference.FP16_HEADROOM)
+
+
+@triton.jit
+def encode(
+    values: tl.tensor, static_scale: tl.tensor, DTYPE: tl.constexpr, LAYER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Round [rows, group] to the weights' type, with a scale per row. `reference.rounded`."""
+    values = values.to(tl.float32)
+    scale = tl.full((values.shape[0],), 1.0, tl.float32)
+    if static_scale is not None:
+        scale *= tl.load(static_scale).to(tl.float32)
+    elif LAYER.quantized:
+        scale = tl.maximum(tl.max(tl.abs(values), 1), MIN_AMAX) * E4M3_STEP
+        if LAYER.ue8m0:
+            scale = _ceil_to_power_of_two(scale)
+    elif LAYER.inner_scaled:
+        scale = _ceil_to_power_of_two(tl.maximum(tl.max(tl.abs(values), 1) * FP16_STEP, 1.0))
+    if LAYER.inner_scaled:
+        # An exact reciprocal: 16-bit inputs often land on ties, which must break as on the CPU.
+        values *= tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]
+    return values.to(DTYPE), scale  # the conversion to e4m3 saturates
+
+
+@triton.jit
+def accumulate(
+    total: tl.tensor,
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    w: tl.tensor,
+    w_scale: tl.tensor,
+    WEIGHTS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    """Add the product of `x` [tokens, k] and `w` [rows, k] to `total`.
+
+    `total` is [rows, tokens] if `WEIGHTS_FIRST`, else [tokens, rows]: the matrix instruction needs
+    64 on its first axis and only 8 on its second. `x_scale` is [tokens] and `w_scale` a scalar or
+    [rows]; the second or both may be None.
+    """
+    left = w if WEIGHTS_FIRST else x
+    right = tl.trans(x if WEIGHTS_FIRST else w)
+    if x_scale is None:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    else:
+        # A fresh product for each group, which also keeps FP8's short accumulator out of the sum.
+        scale = tl.expand_dims(x_scale, 0 if WEIGHTS_FIRST else 1)
+        if w_scale is not None:
+            if len(w_scale.shape) == 0:
+                scale *= w_scale
+            else:
+                scale *= tl.expand_dims(w_scale, 1 if WEIGHTS_FIRST else 0)
+        total += tl.dot(left, right, input_precision="ieee") * scale
+    return total
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    if LAYER.limit > 0:
+        gate = tl.minimum(gate, LAYER.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LAYER.limit, LAYER.limit, propagate_nan=tl.PropagateNan.ALL)
+    if LAYER.activation == "gelu":
+        opened = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476))
+    elif LAYER.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        opened = gate / (1.0 + tl.exp(-1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)))
+    else:
+        opened = gate / (1.0 + tl.exp(-gate))
+    return opened * up
+
+
+@triton.jit
+def _ceil_to_power_of_two(scale: tl.tensor) -> tl.tensor:
+    bits = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    return bits.to(tl.float32, bitcast=True)

@@ -1,0 +1,57 @@
+"""A batch's last launch: add up each token's expert outputs, in the order of its slots.
+
+Those outputs are stored in the result's type, where fp16 can overflow. So a weight is applied in
+two factors: the one that shrinks before the store, and the one that grows here.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels.fp8 import cdiv
+from moe_kernels.kernels.launch import begin, launch
+from moe_kernels.kernels.operands import Matrices, matrices, row_pointers
+
+COLUMNS = tl.constexpr(1024)
+
+
+def combine(outputs: Tensor, weights: Tensor, local: Tensor, out: Tensor) -> None:
+    tokens, hidden = out.shape
+    grid = (tokens * cdiv(hidden, COLUMNS.value),)
+    arguments = (outputs, weights, local, matrices(out), hidden, weights.shape[1])
+    launch(combine_kernel, grid, out.device, *arguments)
+
+
+@triton.jit(do_not_specialize=["weights"])
+def combine_kernel(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    local: tl.tensor,
+    out: Matrices,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    begin(PDL)
+    BLOCKS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        written = tl.load(local + pair) >= 0
+        weight = tl.where(written, weight_after_rounding(tl.load(weights + pair)), 0.0)
+        values = tl.load(outputs + pair * HIDDEN + columns, written & (columns < HIDDEN), other=0.0)
+        total += values.to(tl.float32) * weight
+    targets = row_pointers(out, 0, token) + columns.to(tl.int64) * out.stride
+    tl.store(targets, total, columns < HIDDEN)
+
+
+@triton.jit
+def weight_before_rounding(weight: tl.tensor) -> tl.tensor:
+    return tl.clamp(weight.to(tl.float32), -1.0, 1.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def weight_after_rounding(weight: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.abs(weight.to(tl.float32)), 1.0)

@@ -1,0 +1,55 @@
+"""Starting kernels, and ordering them under programmatic dependent launch.
+
+A dependent launch lets a kernel be scheduled while the one before it still runs. Every program of
+every kernel here calls `begin` before it touches memory. So a kernel's end implies the end of all
+before it, and workspace may be freed and reused in stream order as usual.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moe_kernels import interpreter, tiles
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
+) -> None:
+    """Run `kernel`, whose last parameter is `PDL`, on `device`'s current stream."""
+    interpreted = not isinstance(kernel, triton.JITFunction)
+    if interpreted:
+        interpreter.mend()
+    elif device.type == "cpu":
+        raise ValueError(
+            "MOE_KERNELS_INTERPRET is 1; it needs TRITON_INTERPRET=1 before Triton is imported"
+        )
+    pdl = tiles.machine_of(device).dependent_launch and not interpreted
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+@triton.jit
+def begin(PDL: tl.constexpr) -> None:
+    """Wait for the kernel before this one, then let the next be scheduled."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def my_items(items: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's range of work items in a persistent grid: start, stop and step.
+
+    No more programs work than the number of rounds needs. A last round with only a few would have
+    too few loads in flight to use the memory's bandwidth.
+    """
+    rounds = tl.maximum(tl.cdiv(items, tl.num_programs(0)), 1)
+    workers = tl.maximum(tl.cdiv(items, rounds), 1)
+    return tl.program_id(0), tl.where(tl.program_id(0) < workers, items, 0), workers

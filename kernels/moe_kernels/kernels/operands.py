@@ -1,0 +1,178 @@
+"""How a kernel is handed a layer's matrices, and how it reads tiles and scales from them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels.config import Experts
+from moe_kernels.scales import input_scales, weight_scales
+
+INPUT_SCALE_ARGUMENTS = ("x_scale", "scale_expert_stride", "scale_row_stride", "scale_stride")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The compile-time part of an `Experts`."""
+
+    hidden: int
+    intermediate: int
+    group: int
+    quantized: bool
+    inner_scaled: bool
+    activation: str
+    limit: float
+    ue8m0: bool
+
+
+@dataclass(frozen=True)
+class Format:
+    """The compile-time part of one weight matrix.
+
+    `scale_height` is zero without scales, and `scale_width` where a row has only one.
+    """
+
+    rows: int
+    columns: int
+    scale_height: int = 0
+    scale_width: int = 0
+    up_shift: int = 0
+
+
+class Matrices(NamedTuple):
+    """A tensor of [experts, rows, columns]. One that all experts share has expert stride zero."""
+
+    data: Any
+    expert_stride: Any
+    row_stride: Any
+    stride: Any
+
+
+class Weights(NamedTuple):
+    matrix: Matrices
+    scales: Matrices
+    format: Any
+
+
+def matrices(tensor: Tensor) -> Matrices:
+    return Matrices(tensor, *_strides(tensor))
+
+
+def layer_of(experts: Experts) -> Layer:
+    return Layer(
+        experts.hidden,
+        experts.intermediate,
+        experts.group,
+        experts.quantized,
+        experts.quantized or experts.w2.dtype == torch.float16,
+        experts.activation,
+        float(experts.swiglu_limit or 0),
+        experts.ue8m0_activations,
+    )
+
+
+def weights_of(experts: Experts, name: str) -> Weights:
+    values = getattr(experts, name)
+    if not experts.quantized:
+        return Weights(matrices(values), Matrices(None, 0, 0, 0), _format(*values.shape[1:]))
+    grid, height, width, up_shift = weight_scales(experts, name)
+    width = width if experts.block_shape else 0
+    static = _format(*values.shape[1:], height, width, up_shift)
+    return Weights(matrices(values), matrices(_loadable(grid)), static)
+
+
+def input_scale_arguments(
+    x: Tensor, x_scale: Tensor | None, experts: Experts
+) -> tuple[int, tuple[Any, ...]]:
+    """How many values of `x` share a scale, and a kernel's `INPUT_SCALE_ARGUMENTS`.
+
+    They are not a `Matrices` because Triton specializes on every integer in a tuple, and these
+    strides may follow the token count.
+    """
+    if x.dtype.itemsize > 1:
+        return experts.group, (None, 0, 0, 0)
+    scales = input_scales(x, x_scale, experts)
+    return scales.width, (_loadable(scales.grid), *_strides(scales.grid))
+
+
+@functools.cache
+def _format(*fields: int) -> Any:
+    return tl.constexpr(Format(*fields))
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.stride() if tensor.ndim == 3 else (0, *tensor.stride())
+
+
+def _loadable(scale: Tensor) -> Tensor:
+    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+
+
+@triton.jit
+def row_pointers(matrix: Matrices, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Where `rows` start. These are the offsets that can pass 2 ** 31."""
+    base = matrix.data + tl.cast(expert, tl.int64) * matrix.expert_stride
+    return base + rows.to(tl.int64) * matrix.row_stride
+
+
+@triton.jit
+def load_group(
+    starts: tl.tensor,
+    stride: tl.tensor,
+    group: tl.tensor,
+    present: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FOLD: tl.constexpr = 1,
+    skew: tl.tensor = 0,
+) -> tl.tensor:
+    """[rows, GROUP]: the `group + skew`-th run of columns of the rows at `starts`.
+
+    `skew` is a column of values below `FOLD`. Rows not `present` and columns past the end read as
+    zero; `present` may be None.
+    """
+    columns = skew * GROUP + tl.arange(0, GROUP)[None, :]
+    first = tl.cast(group * GROUP, tl.int64)
+    pointers = (starts[:, None] + columns.to(tl.int64) * stride) + first * stride
+    if COLUMNS % (GROUP * FOLD) != 0:
+        inside = columns + group * GROUP < COLUMNS
+        if present is not None:
+            inside &= present[:, None]
+        values = tl.load(pointers, inside, other=0.0)
+    elif present is not None:
+        values = tl.load(pointers, present[:, None], other=0.0)
+    else:
+        values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def load_scale(
+    starts: tl.tensor, stride: tl.tensor, index: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """The `index`-th scale of the rows at `starts`, as float32. `present` may be None."""
+    STORED: tl.constexpr = starts.dtype.element_ty
+    word = index // 4 if STORED == tl.int32 else index
+    pointers = starts + tl.cast(word, tl.int64) * stride
+    scale = tl.load(pointers) if present is None else tl.load(pointers, present, other=0)
+    if STORED == tl.int32:
+        scale = (scale >> (index % 4 * 8)) & 0xFF
+    if STORED.is_int():  # UE8M0: a bare exponent, of which zero is subnormal
+        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return scale.to(tl.float32)
+
+
+@triton.jit
+def weight_scale(
+    weights: Weights, expert: tl.tensor, rows: tl.tensor, group: tl.tensor
+) -> tl.tensor:
+    """The scale of one row or a vector of them, in their `group`-th run of columns."""
+    FORMAT: tl.constexpr = weights.format.value
+    if FORMAT.up_shift != 0:
+        rows += tl.where(rows >= FORMAT.rows // 2, FORMAT.up_shift, 0)
+    starts = row_pointers(weights.scales, expert, rows // FORMAT.scale_height)
+    return load_scale(starts, weights.scales.stride, group if FORMAT.scale_width else 0, None)

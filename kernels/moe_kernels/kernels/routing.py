@@ -1,0 +1,262 @@
+"""Grouped top-k routing: the functions that every path shares, and the kernel that is only that.
+
+A block of tokens is held as [rows, tokens, lanes], where a row is a group, or 32 experts if there
+are no groups. That gives each warp whole tokens: a reduction is a few instructions within a thread
+and one across the warp, with no shared memory or barrier. Keys are integers because the warp's
+single-instruction reduction takes nothing else.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels import reference
+from moe_kernels.config import MAX_TOP_K, Routing
+from moe_kernels.fp8 import cdiv
+from moe_kernels.kernels.launch import begin, launch, next_power_of_two
+
+TOKENS_PER_BLOCK = tl.constexpr(4)  # one for each warp
+# Keys below that of −inf are free. A chosen expert's key becomes TAKEN + its slot.
+TAKEN = tl.constexpr(-(2**31))
+EXCLUDED = tl.constexpr(-(2**31) + MAX_TOP_K)
+RENORMALIZE_EPS = tl.constexpr(reference.RENORMALIZE_EPS)
+ROUTING_ARGUMENTS = ("logits", "logits_stride", "expert_stride", "bias", "padding")
+
+
+@dataclass(frozen=True)
+class Router:
+    """The compile-time part of a `Routing`."""
+
+    experts: int
+    top_k: int
+    rows: int
+    row_size: int
+    lanes: int
+    kept_rows: int  # zero if every row is
+    scoring_func: str
+    renormalize: bool
+    factor: float
+
+
+@functools.cache
+def router_for(
+    experts: int,
+    top_k: int,
+    groups: int = 1,
+    kept: int = 1,
+    scoring_func: str = "softmax",
+    renormalize: bool = False,
+    factor: float | None = None,
+) -> Router:
+    row_size = experts // groups if kept < groups else 32
+    return Router(
+        experts,
+        top_k,
+        next_power_of_two(cdiv(experts, row_size)),
+        row_size,
+        next_power_of_two(row_size),
+        kept if kept < groups else 0,
+        scoring_func,
+        renormalize,
+        1.0 if factor is None else float(factor),
+    )
+
+
+def routing_arguments(
+    logits: Tensor, routing: Routing, padding: Tensor | None
+) -> tuple[Router, tuple[Any, ...]]:
+    """A kernel's `ROUTER`, and its `ROUTING_ARGUMENTS`."""
+    router = router_for(
+        logits.shape[1],
+        routing.top_k,
+        routing.num_expert_group,
+        routing.topk_group,
+        routing.scoring_func,
+        routing.renormalize,
+        routing.routed_scaling_factor,
+    )
+    return router, (
+        logits,
+        *logits.stride(),
+        dense(routing.e_score_correction_bias),
+        dense(padding),
+    )
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def route(logits: Tensor, routing: Routing, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+    tokens = logits.shape[0]
+    weights = logits.new_empty((tokens, routing.top_k), dtype=torch.float32)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    if tokens:
+        router, arguments = routing_arguments(logits, routing, padding)
+        grid = (cdiv(tokens, TOKENS_PER_BLOCK.value),)
+        launch(routing_kernel, grid, logits.device, *arguments, weights, ids, tokens, router)
+    return weights, ids
+
+
+@triton.jit(do_not_specialize=[*ROUTING_ARGUMENTS, "weights", "ids", "tokens"])
+def routing_kernel(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    bias: tl.tensor,
+    padding: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    tokens: tl.tensor,
+    ROUTER: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    begin(PDL)
+    first = tl.program_id(0) * TOKENS_PER_BLOCK
+    route_block(
+        logits, logits_stride, expert_stride, bias, padding, weights, ids, first, tokens, ROUTER
+    )
+
+
+@triton.jit
+def route_block(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    bias: tl.tensor,
+    padding: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    first: tl.tensor,
+    tokens: tl.tensor,
+    ROUTER: tl.constexpr,
+) -> None:
+    """Write the weights and ids of the block of tokens that starts at `first`."""
+    token, expert, exists = layout(first, TOKENS_PER_BLOCK, ROUTER)
+    scores, slot = select(
+        logits, logits_stride, expert_stride, bias, token, expert, exists, tokens, ROUTER
+    )
+    weight = weigh(scores, slot >= 0, ROUTER)
+    if padding is not None:
+        padded = tl.load(padding + token, token < tokens, other=0)
+        weight = tl.where(padded, 0.0, weight)
+        expert = tl.where(padded, -1, expert)
+    pair = token.to(tl.int64) * ROUTER.top_k + slot
+    tl.store(weights + pair, weight, slot >= 0)
+    tl.store(ids + pair, expert, slot >= 0)
+
+
+@triton.jit
+def layout(
+    first: tl.tensor, TOKENS: tl.constexpr, ROUTER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each element's token and expert, and whether that expert exists."""
+    row = tl.arange(0, ROUTER.rows)[:, None, None]
+    token = first + tl.arange(0, TOKENS)[None, :, None]
+    lane = tl.arange(0, ROUTER.lanes)[None, None, :]
+    token, expert = tl.broadcast(token, row * ROUTER.row_size + lane)
+    return token, expert, (lane < ROUTER.row_size) & (expert < ROUTER.experts)
+
+
+@triton.jit
+def select(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    expert: tl.tensor,
+    exists: tl.tensor,
+    tokens: tl.tensor,
+    ROUTER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The unbiased scores, and each expert's place among its token's choices or −1."""
+    offsets = token.to(tl.int64) * logits_stride + expert.to(tl.int64) * expert_stride
+    values = tl.load(logits + offsets, exists & (token < tokens), other=float("-inf"))
+    scores = _score(values.to(tl.float32), ROUTER.scoring_func)
+    biased = scores
+    if bias is not None:
+        biased += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
+    keys = tl.where(exists, _key(biased), EXCLUDED)
+    if ROUTER.kept_rows > 0:
+        keys = tl.where(_in_best_groups(keys, bias is not None, ROUTER), keys, EXCLUDED)
+
+    index = tl.where(exists, expert, ROUTER.experts)
+    for slot in range(ROUTER.top_k):
+        winner = -_token_max(-tl.where(keys == _token_max(keys), index, ROUTER.experts))
+        keys = tl.where(index == winner, TAKEN + slot, keys)
+    return scores, tl.where((keys < EXCLUDED) & (token < tokens), keys & 0x7FFFFFFF, -1)
+
+
+@triton.jit
+def weigh(scores: tl.tensor, chosen: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
+    """The weights of the chosen experts. This is the only place that applies the factor."""
+    weight = tl.where(chosen, scores, 0.0)
+    if ROUTER.renormalize:
+        weight /= _token_sum(weight) + RENORMALIZE_EPS
+    if ROUTER.factor != 1.0:
+        weight *= ROUTER.factor
+    return weight
+
+
+@triton.jit
+def _score(logits: tl.tensor, SCORING_FUNC: tl.constexpr) -> tl.tensor:
+    if SCORING_FUNC == "softmax":
+        powers = tl.exp(logits - _token_max(logits))
+        scores = powers * (1.0 / _token_sum(powers))
+    elif SCORING_FUNC == "sigmoid":
+        scores = 1.0 / (1.0 + tl.exp(-logits))
+    else:
+        # log(1 + small), corrected for the rounding of the sum
+        small = tl.exp(-tl.abs(logits))
+        kept = (1.0 + small) - 1.0
+        log1p = tl.where(kept == 0.0, small, tl.log(1.0 + small) * (small / kept))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
+
+
+@triton.jit
+def _in_best_groups(keys: tl.tensor, BIASED: tl.constexpr, ROUTER: tl.constexpr) -> tl.tensor:
+    """[rows, tokens, 1]: whether a token keeps a group."""
+    row = tl.arange(0, ROUTER.rows)[:, None, None]
+    best = tl.max(keys, 2, keep_dims=True)
+    if BIASED and ROUTER.row_size > 1:
+        tied = tl.sum((keys == best).to(tl.int32), 2, keep_dims=True) > 1
+        below = tl.max(tl.where(keys == best, EXCLUDED, keys), 2, keep_dims=True)
+        total = _value(best) + _value(tl.where(tied, best, below))
+        best = tl.where(best == EXCLUDED, EXCLUDED, _key(total))
+    for _ in tl.static_range(tl.constexpr(ROUTER.kept_rows)):
+        leaders = tl.where(best == tl.max(best, 0, keep_dims=True), row, ROUTER.rows)
+        best = tl.where(row == tl.min(leaders, 0, keep_dims=True), TAKEN, best)
+    return best == TAKEN
+
+
+@triton.jit
+def _key(values: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats, with NaN as −inf."""
+    return _flip(tl.where(values == values, values, float("-inf")).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _value(keys: tl.tensor) -> tl.tensor:
+    return _flip(keys).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _flip(bits: tl.tensor) -> tl.tensor:
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _token_max(values: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(values, 0, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def _token_sum(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 0, keep_dims=True), 2, keep_dims=True)

@@ -1,0 +1,279 @@
+"""Which path and tiles a call gets: a deterministic rule, and overrides from a sweep.
+
+The rule is reasoned from Hopper's limits. It has not been fitted to measurements.
+"""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts
+
+DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
+MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
+_SCRATCH = 10 * 1024  # shared memory per program for scales, reductions and the driver
+
+
+@dataclass(frozen=True)
+class Machine:
+    sms: int
+    shared_memory: int  # bytes that one program can get
+    dependent_launch: bool
+
+
+H100 = Machine(sms=132, shared_memory=232448, dependent_launch=True)
+INTERPRETER = Machine(sms=1, shared_memory=H100.shared_memory, dependent_launch=False)
+
+
+@functools.cache
+def machine_of(device: torch.device) -> Machine:
+    if device.type != "cuda":
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    return Machine(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the choice of tiles depends on, apart from the token count and the machine."""
+
+    num_experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    itemsize: int
+    group: int
+    scale_rows: int | None  # the height of a weight block, if scales change along a row
+    batch_invariant: bool = False
+    batched: bool = False
+
+    @classmethod
+    def of(cls, experts: Experts, top_k: int, *, batched: bool = False) -> "Problem":
+        """`batched` is for `batched_experts`, where a token count means the capacity."""
+        return cls(
+            max(experts.num_global, 1),
+            experts.hidden,
+            experts.intermediate,
+            top_k,
+            experts.w13.dtype.itemsize,
+            experts.group,
+            experts.block_shape[0] if experts.block_shape else None,
+            experts.batch_invariant,
+            batched,
+        )
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How one of the two products is cut up.
+
+    Attributes:
+        tokens: Tokens that a program handles at once.
+        rows: Weight rows that it multiplies them by, gate and up rows together.
+        warps: Warps per program.
+        stages: Depth of the pipeline of asynchronous copies.
+        occupancy: Programs launched per multiprocessor.
+    """
+
+    tokens: int
+    rows: int
+    warps: int
+    stages: int
+    occupancy: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`path` is "decode" or "batch". With `prefetch`, decode pulls `w2` into L2 between launches."""
+
+    path: str
+    gate_up: Tile
+    down: Tile
+    prefetch: bool = False
+
+
+def choose(problem: Problem, tokens: int, machine: Machine, tuning: str | None = None) -> Plan:
+    """The plan that a call gets: `tuning`'s if it covers `tokens`, else the rule's."""
+    for first, last, plan in load_tuning(tuning) if tuning is not None else ():
+        if first <= tokens <= last:
+            if fault := _fault(plan, problem, tokens):
+                raise ValueError(
+                    f"tuning for {first} to {last} tokens cannot run: it needs {fault}"
+                )
+            return plan
+    if tokens <= DECODE_TOKENS and _can_decode(problem):
+        return _decode_plan(problem, 4 if tokens <= 4 else DECODE_TOKENS, machine)
+    return _batch_plan(problem, _token_tile(problem, tokens), machine)
+
+
+def token_counts(
+    problem: Problem, max_tokens: int, machine: Machine, tuning: str | None = None
+) -> list[int]:
+    """The lowest token count that gets each of the plans used up to `max_tokens`."""
+    edges = {1, 5, DECODE_TOKENS + 1}
+    edges |= {most + 1 for _, most in _token_tile_limits(problem)}
+    for first, last, _ in load_tuning(tuning) if tuning is not None else ():
+        edges |= {first, last + 1}
+    lowest: dict[Plan, int] = {}
+    for tokens in sorted(edge for edge in edges if 1 <= edge <= max_tokens):
+        lowest.setdefault(choose(problem, tokens, machine, tuning), tokens)
+    return list(lowest.values())
+
+
+def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
+    """Plans worth timing, the rule's first.
+
+    Each differs from the rule's plan for its path in one product, so the best `gate_up` and the
+    best `down` of a path can be combined.
+    """
+    rule = choose(problem, tokens, machine)
+    if problem.batch_invariant:
+        return [rule]
+    plans = [rule]
+    if rule.path == "decode":
+        plans.append(replace(rule, prefetch=not rule.prefetch))
+        plans.append(_batch_plan(problem, 16, machine))
+    for name in ("gate_up", "down"):
+        for tile in _neighbours(rule, name, problem, machine):
+            gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
+            plans.append(replace(rule, gate_up=gate_up, down=down))
+    return [plan for plan in dict.fromkeys(plans) if not _fault(plan, problem, tokens)]
+
+
+def dump_tuning(ranges: Iterable[tuple[int, int, Plan]]) -> str:
+    """`Experts.tuning` for (first token count, last token count, plan) triples. It is JSON."""
+    return json.dumps(
+        [{"tokens": [first, last], **dataclasses.asdict(plan)} for first, last, plan in ranges]
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def load_tuning(tuning: str) -> tuple[tuple[int, int, Plan], ...]:
+    """The inverse of `dump_tuning`. Raises ValueError for anything else."""
+    try:
+        ranges = []
+        for entry in json.loads(tuning):
+            (first, last), tiles = entry.pop("tokens"), (entry.pop("gate_up"), entry.pop("down"))
+            for number in (first, last, *tiles[0].values(), *tiles[1].values()):
+                if type(number) is not int or number < 1:
+                    raise ValueError(f"{number!r} is not a positive integer")
+            plan = Plan(gate_up=Tile(**tiles[0]), down=Tile(**tiles[1]), **entry)
+            if plan.path not in ("decode", "batch") or not isinstance(plan.prefetch, bool):
+                raise ValueError(f"no such plan: {plan}")
+            ranges.append((first, last, plan))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"tuning is not what tiles.dump_tuning writes: {error!r}") from error
+    return tuple(ranges)
+
+
+def _can_decode(problem: Problem) -> bool:
+    """Decode orders its sums by the whole batch's experts, which it holds in registers."""
+    fits = problem.num_experts <= MAX_EXPERTS and problem.top_k <= MAX_TOP_K
+    return fits and not problem.batch_invariant and not problem.batched
+
+
+def _token_tile_limits(problem: Problem) -> list[tuple[int, int]]:
+    """Each token tile but the widest, and the most tokens that it serves."""
+    if problem.batched:  # the capacity is a worst case, far above the usual count
+        return [(16, 16), (32, 128)]
+    # Narrow tiles leave room for the busier experts, since a second tile reads the weights again.
+    # From 64 on the products are bound by arithmetic, and padding is what costs.
+    mean_rows = {16: 8, 32: 20, 64: 96}
+    return [(tile, rows * problem.num_experts // problem.top_k) for tile, rows in mean_rows.items()]
+
+
+def _token_tile(problem: Problem, tokens: int) -> int:
+    widest = 128
+    if problem.itemsize == 4:  # no matrix instruction multiplies float32 exactly
+        widest = 16
+    elif problem.batched or problem.batch_invariant or (problem.scale_rows or 64) % 64:
+        widest = 64
+    if problem.batch_invariant:
+        return widest
+    fitting = [tile for tile, most in _token_tile_limits(problem) if tokens <= most]
+    return min([*fitting, widest])
+
+
+@functools.cache
+def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
+    # Many small programs: while one quantizes its activations, the others' copies are in flight.
+    tile = Tile(tokens, MMA_ROWS, warps=4, stages=6, occupancy=3)
+    gate_up = _fit(tile, "decode", "gate_up", problem, machine)
+    down = _fit(replace(tile, stages=7), "decode", "down", problem, machine)
+    return Plan("decode", gate_up, down, prefetch=True)
+
+
+@functools.cache
+def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
+    rows = 256
+    if problem.itemsize == 4 or (problem.scale_rows or 128) % 128:
+        rows = 2 * max(problem.group, 64)
+    if tokens >= MMA_ROWS:
+        gate_up = down = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
+    else:
+        gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
+        down = replace(gate_up, rows=128)
+    return Plan(
+        "batch",
+        _fit(gate_up, "batch", "gate_up", problem, machine),
+        _fit(down, "batch", "down", problem, machine),
+    )
+
+
+def _fit(tile: Tile, path: str, name: str, problem: Problem, machine: Machine) -> Tile:
+    """`tile` with as many of its stages as shared memory holds, and two at least."""
+    spare = machine.shared_memory // tile.occupancy - _SCRATCH
+    stage = tile.rows * problem.group * problem.itemsize
+    if path == "decode":  # activations are staged before they are quantized
+        stage += DECODE_TOKENS * problem.group * (4 if name == "down" else max(problem.itemsize, 2))
+    else:
+        stage += tile.tokens * problem.group * problem.itemsize
+        if name == "down":  # outputs pass through shared memory while the next copies are in flight
+            spare -= tile.tokens * tile.rows
+    # Operands are released after a block's product, so only 16-bit products hold every stage.
+    stages = spare // stage + (problem.itemsize == 1)
+    return replace(tile, stages=max(2, min(tile.stages, stages)))
+
+
+def _neighbours(rule: Plan, name: str, problem: Problem, machine: Machine) -> Iterator[Tile]:
+    base: Tile = getattr(rule, name)
+    if rule.path == "decode":
+        shapes = [(base.tokens, 64, 4), (base.tokens, 128, 4), (base.tokens, 128, 8)]
+        occupancies = [1, 2, 3, 4]
+    else:
+        widths = [t for t in (base.tokens // 2, base.tokens, base.tokens * 2) if 16 <= t <= 128]
+        shapes = list(itertools.product(widths, (128, 256), (4, 8)))
+        occupancies = [1, 2, 3]
+    for (tokens, rows, warps), occupancy in itertools.product(shapes, occupancies):
+        # Two accumulators and a block's product, against the registers that a thread can get.
+        needed = 3 * tokens * rows // 2 // (32 * warps) + 60
+        if needed <= min(255, 65536 // (32 * warps * occupancy)):
+            tile = _fit(Tile(tokens, rows, warps, 7, occupancy), rule.path, name, problem, machine)
+            if tile.stages > 2:
+                yield tile
+
+
+def _fault(plan: Plan, problem: Problem, tokens: int) -> str | None:
+    """What `plan` lacks to compute the right result, if anything."""
+    for tile in (plan.gate_up, plan.down):
+        if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps)):
+            return "powers of two for tokens, rows and warps"
+        if tile.rows < MMA_ROWS:
+            return f"at least {MMA_ROWS} rows"
+    if plan.path == "decode":
+        if not _can_decode(problem):
+            return "the batch path for this layer"
+        if not max(tokens, 4) <= plan.gate_up.tokens == plan.down.tokens <= DECODE_TOKENS:
+            return f"the same 4 to {DECODE_TOKENS} tokens in both tiles, and room for {tokens}"
+    elif plan.prefetch:
+        return "the decode path to prefetch"
+    elif min(plan.gate_up.tokens, plan.down.tokens) < 16:
+        return "at least 16 tokens per tile"
+    elif plan.gate_up.rows < 2 * problem.group:
+        return f"at least {2 * problem.group} gate and up rows, to quantize whole groups"
+    return None
