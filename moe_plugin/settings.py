@@ -1,0 +1,57 @@
+"""The environment variables we read or set, and the vLLM versions we run on."""
+
+import os
+from importlib.metadata import version
+
+SUPPORTED_VLLM = "0.36"
+
+# Without these vLLM probes an outside address for its own, and listens on it.
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1"}
+
+
+class SettingsError(ValueError):
+    """The environment is one that the plugin cannot start in."""
+
+
+def mode() -> str:
+    return _choice("MOE_PLUGIN_MODE", "full", "audit", "off")
+
+
+def cpu_host() -> bool:
+    return _choice("MOE_PLUGIN_CPU", "0", "1") == "1"
+
+
+def validate() -> None:
+    """Raise `SettingsError` for a bad value or an unsupported vLLM."""
+    on_cpu_host, attached = cpu_host(), mode() != "off"
+    interpreted = _choice("MOE_KERNELS_INTERPRET", "0", "1") == "1"
+    if interpreted and not on_cpu_host and os.environ.get("TRITON_INTERPRET") != "1":
+        raise SettingsError("MOE_KERNELS_INTERPRET=1 needs TRITON_INTERPRET=1 too")
+    installed = version("vllm")
+    if (attached or on_cpu_host) and installed.split(".")[:2] != SUPPORTED_VLLM.split("."):
+        raise SettingsError(
+            f"moe-plugin needs vLLM {SUPPORTED_VLLM}.x, and {installed} is installed. Install "
+            f"'vllm=={SUPPORTED_VLLM}.*', or set MOE_PLUGIN_MODE=off to run without the plugin."
+        )
+
+
+def set_defaults(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
+def enter_cpu_host() -> None:
+    """Set what the CPU host needs, for this process and its workers, before Triton is imported."""
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    set_defaults({"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_SIM_MULTI_NUMA": "0"})
+    set_defaults({"OMP_WAIT_POLICY": "PASSIVE"})  # spinning threads crawl on a busy machine
+    set_defaults(LOOPBACK | NO_TELEMETRY)
+
+
+def _choice(name: str, *values: str) -> str:
+    """One of `values`, the first if the variable is unset or empty."""
+    value = os.environ.get(name, "").strip().lower() or values[0]
+    if value not in values:
+        raise SettingsError(f"{name} is {os.environ[name]!r}; use one of: {', '.join(values)}")
+    return value
