@@ -1,0 +1,117 @@
+"""Measuring the factor that arrives at a MoE block's output."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
+    RoutingSimulatorRouter,
+)
+
+from moe_kernels import Routing
+from moe_plugin.audit import probes
+from moe_plugin.audit.baseline import baseline
+from moe_plugin.audit.expectation import Expectation, declared_routing
+from moe_plugin.audit.fit import Fit, fit, same
+from moe_plugin.audit.isolation import isolated, local_experts
+from moe_plugin.audit.passes import Block, Trace
+from moe_plugin.audit.site import Site, Unmeasurable
+from moe_plugin.layers.device import current_device
+
+DECODE_TOKENS = 3
+BATCH_TOKENS = 24  # past the size up to which kernels take their decode path
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """
+    Attributes:
+        inner: The factor that the router and the kernel applied.
+        outer: The factor that the runner, the block and the decoder layer applied.
+        shared: The factor on the shared experts' output, if the layer holds them.
+        routes_right: Whether the experts and their shares were the reference's.
+        monolithic: Whether a kernel did the routing.
+    """
+
+    inner: float
+    outer: float
+    shared: float | None
+    routes_right: bool
+    monolithic: bool
+
+    @property
+    def factor(self) -> float:
+        return self.inner * self.outer
+
+
+def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
+    """Probe the block with `tokens` tokens on each rank. Raises `Unmeasurable`."""
+    device = current_device()
+    if isinstance(site.runner.router, RoutingSimulatorRouter):
+        raise Unmeasurable("its routing is simulated")
+    if any(p.device.type != device.type for p in site.block.parameters() if p.numel()):
+        raise Unmeasurable("its weights are offloaded")
+    total = tokens * site.runner.moe_config.sp_size
+    # With and without a padding mask, which some layers choose their path by.
+    padding = (
+        torch.zeros(total, dtype=torch.bool, device=device) if tokens <= DECODE_TOKENS else None
+    )
+    try:
+        with isolated(site, device, padding, total):
+            return _measure(site, expected, Block(site, total, device))
+    except Unmeasurable:
+        raise
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        raise Unmeasurable(f"the probe failed with {type(error).__name__}: {summary}") from error
+
+
+def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
+    trace = block.trace(lambda logits: _logits(site, expected, logits))
+    unit, router_disagrees = baseline(site, trace, expected)
+    if not (unit.isfinite().all() and trace.routed.isfinite().all()):
+        raise Unmeasurable("its experts' output is not finite")
+    if unit.abs().max() < 64 * torch.finfo(trace.routed.dtype).tiny:
+        raise Unmeasurable("its experts' output on this rank is zero, as with dummy weights")
+    inner = fit(trace.routed, unit[: len(trace.routed)])
+    if not inner.holds and expected.routing is None:
+        raise Unmeasurable("its routing does not give the same result twice")
+
+    silent = block.replay(trace)
+    routed = block.replay(trace, routed=1.0) - silent
+    outer = _through_block(site, trace, routed)
+    halved = fit(block.replay(trace, routed=0.5) - silent, routed)
+    if not (outer.holds and same(halved.gain, 0.5)):
+        raise Unmeasurable("the block's output is not a multiple of its routed experts'")
+    scale, shared = expected.stream_divisor, None
+    if trace.shared is not None:
+        passed = fit(block.replay(trace, shared=1.0) - silent, trace.shared)
+        shared = passed.gain * scale if passed.holds else None
+    if shared is not None and not expected.named:  # a block may average the two
+        scale, shared = scale / shared, 1.0
+    routes_right = inner.holds and not router_disagrees
+    return Measurement(inner.gain, outer.gain * scale, shared, routes_right, trace.monolithic)
+
+
+def _logits(site: Site, expected: Expectation, real: Tensor) -> Tensor:
+    if expected.routing is None:
+        return real  # a model's own router may keep anything in them
+    routing, rival = _on_cpu(expected.routing), _on_cpu(declared_routing(site))
+    tokens, num_experts = real.shape
+    return probes.probe_logits(tokens, num_experts, routing, rival, local_experts(site)).to(real)
+
+
+def _on_cpu(routing: Routing) -> Routing:
+    bias = routing.e_score_correction_bias
+    return replace(routing, e_score_correction_bias=None if bias is None else bias.float().cpu())
+
+
+def _through_block(site: Site, trace: Trace, output: Tensor) -> Fit:
+    """Fit the block's output to the layer's, which may be padded or still have to be projected."""
+    runner, width = site.runner, output.shape[1]
+    if trace.routed.shape[1] >= width:
+        direct = fit(output, trace.routed[:, :width])
+        if direct.holds or runner.routed_output_transform is None:
+            return direct
+    latent = trace.routed[:, : runner.moe_config.hidden_dim_unpadded].clone()
+    return fit(output, runner.apply_routed_output_transform(latent))

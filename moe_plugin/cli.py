@@ -1,0 +1,23 @@
+"""The `moe-plugin` command."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+from moe_plugin.serve import serve
+from moe_plugin.settings import SettingsError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="moe-plugin", description="MoE layers for vLLM.")
+    parser.add_argument("--version", action="version", version=version("moe-plugin"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("serve", help="run `vllm serve [MODEL] [vLLM's arguments]` with the plugin")
+    try:
+        if sys.argv[1:2] == ["serve"]:  # the rest is vLLM's to parse, --help included
+            serve(sys.argv[2:])
+        arguments = parser.parse_args()
+        return arguments.run(arguments)
+    except (SettingsError, OSError) as error:
+        print(f"moe-plugin: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,1 @@
+"""Our subclasses of vLLM's routers, experts and runner, and the choice of who computes what."""

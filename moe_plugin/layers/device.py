@@ -1,0 +1,40 @@
+"""The device this worker serves on, and trying our kernels on it before they serve."""
+
+import os
+from collections.abc import Callable
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from moe_kernels import runs_triton
+from moe_plugin.log import logger
+
+
+def current_device() -> torch.device:
+    if current_platform.is_cpu():
+        return torch.device("cpu")
+    return torch.device(current_platform.device_type, torch.accelerator.current_device_index())
+
+
+def implementation() -> str:
+    """What our ops run here."""
+    if not runs_triton(current_device()):
+        return "PyTorch reference"
+    return "Triton, interpreted" if os.environ.get("TRITON_INTERPRET") == "1" else "Triton"
+
+
+def trial(what: str, verify: Callable[[torch.device], None]) -> str | None:
+    """Run `verify`, which compiles kernels and compares them with the reference. Why it failed."""
+    device = current_device()
+    if not runs_triton(device):
+        return None
+    try:
+        # The model is being built under its own default dtype, and maybe on the meta device.
+        with device, set_default_torch_dtype(torch.float32):
+            verify(device)
+    except Exception as error:
+        logger.warning("moe-plugin: our %s failed here; vLLM's will serve", what, exc_info=True)
+        summary = str(error).strip().partition("\n")[0]
+        return f"our {what} failed on this device: {type(error).__name__}: {summary}"
+    return None
