@@ -1,0 +1,16 @@
+"""With no GPU, or with MOE_PLUGIN_CPU=1, everything runs on the CPU host and in the interpreter."""
+
+import os
+
+from moe_plugin import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
+if settings.cpu_host():
+    settings.enter_cpu_host()
+
+import torch  # noqa: E402
+
+if not torch.cuda.is_available():
+    os.environ["MOE_PLUGIN_CPU"] = "1"
+    settings.enter_cpu_host()

@@ -1,0 +1,171 @@
+"""Rewriting a tiny checkpoint's routed experts as each quantizer would store them."""
+
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from moe_kernels import fp8
+from tests.support.checkpoints import edit_config
+
+EXPERT = re.compile(r"\.experts\.\d+\.\w+_proj\.weight$")
+GROUP = 32
+INPUT_SCALE = torch.tensor(0.05)
+
+
+def quantize_checkpoint(source: Path, folder: Path, scheme: str) -> tuple[Path, Path]:
+    """The quantized checkpoint, and a float32 one that holds exactly its weights."""
+    store, describe = SCHEMES[scheme]
+    tensors = load_file(source / "model.safetensors")
+    stored, rounded = {}, dict(tensors)
+    for name, tensor in tensors.items():
+        if EXPERT.search(name):
+            parts, rounded[name] = store(tensor)
+            stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+        else:
+            stored[name] = tensor
+    others = [n.removesuffix(".weight") for n, t in stored.items() if t.ndim == 2]
+    others = [name for name in others if ".experts." not in name]
+    folders = folder / "quantized", folder / "rounded"
+    for target, contents in zip(folders, (stored, rounded), strict=True):
+        shutil.copytree(source, target)
+        contents = {name: tensor.contiguous().clone() for name, tensor in contents.items()}
+        save_file(contents, target / "model.safetensors", {"format": "pt"})
+    edit_config(folders[0], quantization_config=describe(others))
+    return folders
+
+
+def _fp8(block, scale_name, encode=lambda scale: scale, ue8m0=False, **extra):
+    def store(weight):
+        shape = [size or whole for size, whole in zip(block, weight.shape, strict=True)]
+        values, scale = fp8.quantize(weight, shape, ue8m0=ue8m0)
+        parts = {"weight": values, scale_name: encode(scale), **extra}
+        return parts, fp8.dequantize(values, scale, shape)
+
+    return store
+
+
+def _integers(weight, largest, group):
+    groups = weight.unflatten(1, (-1, group))
+    scale = (groups.abs().amax(2, keepdim=True) / largest).bfloat16().float()
+    values = (groups / scale).round().clamp(-largest, largest)
+    return values.flatten(1).int(), scale[..., 0], (values * scale).flatten(1)
+
+
+def _pack(nibbles, order=range(8)):
+    """Eight of the last dimension's values to an int32; `order` lists them from the low end."""
+    words = nibbles.unflatten(-1, (-1, 8))[..., list(order)].long()
+    return (words << 4 * torch.arange(8)).sum(-1).int()
+
+
+def _int8(weight):
+    values, scale, rounded = _integers(weight, 127, weight.shape[1])
+    return {"weight": values.to(torch.int8), "weight_scale": scale}, rounded
+
+
+def _w4a16(weight):
+    values, scale, rounded = _integers(weight, 7, GROUP)
+    shape = torch.tensor(weight.shape)
+    parts = {"weight_packed": _pack(values + 8), "weight_scale": scale, "weight_shape": shape}
+    return parts, rounded
+
+
+def _gptq(weight):
+    values, scale, rounded = _integers(weight, 7, GROUP)
+    zeros = _pack(torch.full(scale.T.shape, 7))
+    return {"qweight": _pack(values + 8).T, "qzeros": zeros, "scales": scale.T}, rounded
+
+
+def _awq(weight):
+    values, scale, rounded = _integers(weight, 7, GROUP)
+    order = (0, 2, 4, 6, 1, 3, 5, 7)
+    zeros = _pack(torch.full(scale.T.shape, 8), order)
+    return {"qweight": _pack(values.T + 8, order), "qzeros": zeros, "scales": scale.T}, rounded
+
+
+def _deepseek(**fields):
+    base = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    return lambda others: base | {"ignored_layers": others} | fields
+
+
+def _compressed(layout, kind, bits, weights, inputs=None):
+    numbers = {"type": kind, "num_bits": bits, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | {"dynamic": False} | weights,
+        "input_activations": inputs and numbers | {"dynamic": True} | inputs,
+    }
+    base = {"quant_method": "compressed-tensors", "format": layout}
+    return lambda others: base | {"config_groups": {"experts": group}, "ignore": others}
+
+
+def _modelopt_blocks(others):
+    blocks = {name.partition(".mlp")[0] for name in others if ".mlp." in name}
+    layers = {f"{block}.mlp.experts": {"quant_algo": "FP8_PB_WO"} for block in blocks}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+def _ue8m0(dtype):
+    store = _fp8(BLOCK, "weight_scale_inv", lambda s: fp8.pack_ue8m0(s, dtype), ue8m0=True)
+    return store, _deepseek(weight_block_size=BLOCK, scale_fmt="ue8m0")
+
+
+BLOCK = [128, 128]
+WHOLE = (None, None)
+SCHEMES = {
+    "fp8_block": (_fp8(BLOCK, "weight_scale_inv"), _deepseek(weight_block_size=BLOCK)),
+    "fp8_block_ue8m0": _ue8m0(torch.float8_e8m0fnu),
+    "fp8_block_ue8m0_bytes": _ue8m0(torch.uint8),
+    "fp8_block_ue8m0_packed": _ue8m0(torch.int32),
+    "fp8_tensor": (_fp8(WHOLE, "weight_scale", torch.squeeze), _deepseek()),
+    "ct_fp8_block": (
+        _fp8(BLOCK, "weight_scale"),
+        _compressed(
+            "float-quantized",
+            "float",
+            8,
+            {"strategy": "block", "block_structure": BLOCK},
+            {"strategy": "group", "group_size": 128},
+        ),
+    ),
+    "ct_fp8_channel": (
+        _fp8((1, None), "weight_scale"),
+        _compressed("float-quantized", "float", 8, {"strategy": "channel"}, {"strategy": "token"}),
+    ),
+    "ct_int8": (
+        _int8,
+        _compressed("int-quantized", "int", 8, {"strategy": "channel"}, {"strategy": "token"}),
+    ),
+    "ct_w4a16": (
+        _w4a16,
+        _compressed("pack-quantized", "int", 4, {"strategy": "group", "group_size": GROUP}),
+    ),
+    "modelopt_fp8": (
+        _fp8(WHOLE, "weight_scale", torch.squeeze, input_scale=INPUT_SCALE),
+        lambda others: {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": others},
+    ),
+    "modelopt_fp8_block": (_fp8(BLOCK, "weight_scale_inv"), _modelopt_blocks),
+    "gptq": (
+        _gptq,
+        lambda others: {
+            "quant_method": "gptq",
+            "bits": 4,
+            "group_size": GROUP,
+            "desc_act": False,
+            "sym": True,
+        },
+    ),
+    "awq": (
+        _awq,
+        lambda others: {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": GROUP,
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": others,
+        },
+    ),
+}
