@@ -1,0 +1,69 @@
+"""Measuring one side, and keeping the result so that an interruption does not lose it."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from evals.endpoint import Endpoint
+from evals.fingerprint import digest
+from evals.output import say
+from evals.sides import Side, confirm
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Half:
+    server: str
+    finished: str
+    seconds: float
+    results: Any
+
+
+def measure_half(
+    side: Side,
+    work: dict[str, Any],
+    measure: Callable[[Endpoint], Any],
+    folder: Path,
+    fresh: bool,
+) -> Half:
+    """`work` must hold everything, the server aside, that decides what `measure` returns."""
+    key = {"format": FORMAT} | side.identity() | work
+    path = folder / f"{side.name}-{digest(key)}.json"
+    if not fresh and (half := _load(path, key)):
+        say(f"{side.name}: reusing {path}, finished {half.finished}. --fresh runs it again.")
+        return half
+    folder.mkdir(parents=True, exist_ok=True)
+    with side.connect() as endpoint:
+        server = confirm(side.name, endpoint)
+        say(f"{side.name}: {server}")
+        started = monotonic()
+        results = measure(endpoint)
+        now = datetime.now().astimezone().isoformat(" ", "seconds")
+        half = Half(server, now, monotonic() - started, results)
+        _save(path, {"key": key, "half": asdict(half)})
+    say(f"{side.name}: took {half.seconds:.0f} s; saved in {path}")
+    return half
+
+
+def _load(path: Path, key: dict[str, Any]) -> Half | None:
+    if not path.exists():
+        return None
+    try:
+        saved = json.loads(path.read_bytes())
+        return Half(**saved["half"]) if saved["key"] == key else None
+    except (ValueError, KeyError, TypeError):
+        say(f"{path} is damaged, so this half runs again")
+        return None
+
+
+def _save(path: Path, content: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_text(json.dumps(content, indent=1))
+        draft.replace(path)
