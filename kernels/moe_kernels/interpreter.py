@@ -4,6 +4,7 @@ It holds bf16 and FP8 as unsigned integers, does bf16 arithmetic on those intege
 casts to either type wrongly, all without an error.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -109,6 +110,11 @@ def _mend_launches(interpreter: Any) -> None:
         # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    # It also checks every integer operation for overflow, and discards the answer unless debugging.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(
+        options, sanitize_overflow=options.debug
+    )
     interpreter.GridExecutor.__call__ = launch
     interpreter.InterpretedFunction.__call__ = call
     interpreter._patch_lang_tensor = patch_tensor

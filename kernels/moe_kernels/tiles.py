@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts
+from moe_kernels.fp8 import cdiv
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
-_SCRATCH = 10 * 1024  # shared memory per program for scales, reductions and the driver
+_STEPS_PER_ITEM = 16
+_SCRATCH = 4 * 1024  # shared memory per program for scales, reductions and the driver
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
-    """`path` is "decode" or "batch". With `prefetch`, decode pulls `w2` into L2 between launches."""
+    """`path` is "decode" or "batch". `prefetch` has decode pull `w2` into L2 early."""
 
     path: str
     gate_up: Tile
@@ -107,7 +109,7 @@ def choose(problem: Problem, tokens: int, machine: Machine, tuning: str | None =
                 )
             return plan
     if tokens <= DECODE_TOKENS and _can_decode(problem):
-        return _decode_plan(problem, 4 if tokens <= 4 else DECODE_TOKENS, machine)
+        return _decode_plan(problem, next(t for t in (4, 8, 16) if t >= tokens), machine)
     return _batch_plan(problem, _token_tile(problem, tokens), machine)
 
 
@@ -115,7 +117,7 @@ def token_counts(
     problem: Problem, max_tokens: int, machine: Machine, tuning: str | None = None
 ) -> list[int]:
     """The lowest token count that gets each of the plans used up to `max_tokens`."""
-    edges = {1, 5, DECODE_TOKENS + 1}
+    edges = {1, 5, 9, DECODE_TOKENS + 1}
     edges |= {most + 1 for _, most in _token_tile_limits(problem)}
     for first, last, _ in load_tuning(tuning) if tuning is not None else ():
         edges |= {first, last + 1}
@@ -143,6 +145,12 @@ def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
             gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
             plans.append(replace(rule, gate_up=gate_up, down=down))
     return [plan for plan in dict.fromkeys(plans) if not _fault(plan, problem, tokens)]
+
+
+def span(hidden: int, intermediate: int, group: int, tile: Tile) -> int:
+    """Weight tiles per item of a batch's down product: a narrow shard's one is too few steps."""
+    row_tiles, most = cdiv(hidden, tile.rows), max(1, _STEPS_PER_ITEM // cdiv(intermediate, group))
+    return max(count for count in range(1, most + 1) if row_tiles % count == 0)
 
 
 def dump_tuning(ranges: Iterable[tuple[int, int, Plan]]) -> str:
@@ -201,10 +209,16 @@ def _token_tile(problem: Problem, tokens: int) -> int:
 
 @functools.cache
 def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
-    # Many small programs: while one quantizes its activations, the others' copies are in flight.
-    tile = Tile(tokens, MMA_ROWS, warps=4, stages=6, occupancy=3)
-    gate_up = _fit(tile, "decode", "gate_up", problem, machine)
-    down = _fit(replace(tile, stages=7), "decode", "down", problem, machine)
+    # Several programs to a multiprocessor: while one quantizes, the others' copies are in flight.
+    # But each repeats the routing, so there are fewer when that is more work.
+    down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
+    gate_up = replace(down, tokens=tokens)
+    if tokens == 4:
+        gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
+    if machine == INTERPRETER:  # it pays for each operation, whatever the size
+        gate_up = replace(gate_up, rows=8 * MMA_ROWS, occupancy=2)
+    gate_up = _fit(gate_up, "decode", "gate_up", problem, machine)
+    down = _fit(down, "decode", "down", problem, machine)
     return Plan("decode", gate_up, down, prefetch=True)
 
 
@@ -213,11 +227,14 @@ def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
     rows = 256
     if problem.itemsize == 4 or (problem.scale_rows or 128) % 128:
         rows = 2 * max(problem.group, 64)
-    if tokens >= MMA_ROWS:
-        gate_up = down = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
-    else:
+    gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
+    if tokens < MMA_ROWS:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
-        down = replace(gate_up, rows=128)
+    down = Tile(tokens, 128, warps=4, stages=6, occupancy=2)
+    if tokens > MMA_ROWS:
+        # A narrow shard stores from within its loop, which leaves no registers for a second strip.
+        narrow = span(problem.hidden, problem.intermediate, problem.group, gate_up) > 1
+        down = replace(gate_up, rows=128, stages=6) if narrow else gate_up
     return Plan(
         "batch",
         _fit(gate_up, "batch", "gate_up", problem, machine),
@@ -229,15 +246,17 @@ def _fit(tile: Tile, path: str, name: str, problem: Problem, machine: Machine) -
     """`tile` with as many of its stages as shared memory holds, and two at least."""
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
     stage = tile.rows * problem.group * problem.itemsize
-    if path == "decode":  # activations are staged before they are quantized
-        stage += DECODE_TOKENS * problem.group * (4 if name == "down" else max(problem.itemsize, 2))
+    if path == "decode":  # activations wait unquantized, in one buffer fewer
+        waiting = (
+            DECODE_TOKENS * problem.group * (4 if name == "down" else max(problem.itemsize, 2))
+        )
+        stage, spare = stage + waiting, spare + waiting
     else:
         stage += tile.tokens * problem.group * problem.itemsize
-        if name == "down":  # outputs pass through shared memory while the next copies are in flight
-            spare -= tile.tokens * tile.rows
-    # Operands are released after a block's product, so only 16-bit products hold every stage.
-    stages = spare // stage + (problem.itemsize == 1)
-    return replace(tile, stages=max(2, min(tile.stages, stages)))
+        if name == "down" and span(problem.hidden, problem.intermediate, problem.group, tile) > 1:
+            # Outputs pass through shared memory while the next tile's copies are in flight.
+            spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)
+    return replace(tile, stages=max(2, min(tile.stages, spare // stage)))
 
 
 def _neighbours(rule: Plan, name: str, problem: Problem, machine: Machine) -> Iterator[Tile]:
@@ -268,8 +287,8 @@ def _fault(plan: Plan, problem: Problem, tokens: int) -> str | None:
     if plan.path == "decode":
         if not _can_decode(problem):
             return "the batch path for this layer"
-        if not max(tokens, 4) <= plan.gate_up.tokens == plan.down.tokens <= DECODE_TOKENS:
-            return f"the same 4 to {DECODE_TOKENS} tokens in both tiles, and room for {tokens}"
+        if not max(tokens, 4) <= plan.gate_up.tokens <= plan.down.tokens == DECODE_TOKENS:
+            return f"{max(tokens, 4)} to 16 tokens in gate_up, and 16 in down"
     elif plan.prefetch:
         return "the decode path to prefetch"
     elif min(plan.gate_up.tokens, plan.down.tokens) < 16:

@@ -20,11 +20,11 @@ def encode(
     if static_scale is not None:
         scale *= tl.load(static_scale).to(tl.float32)
     elif LAYER.quantized:
-        scale = tl.maximum(tl.max(tl.abs(values), 1), MIN_AMAX) * E4M3_STEP
+        scale = tl.maximum(_peak(values), MIN_AMAX) * E4M3_STEP
         if LAYER.ue8m0:
             scale = _ceil_to_power_of_two(scale)
     elif LAYER.inner_scaled:
-        scale = _ceil_to_power_of_two(tl.maximum(tl.max(tl.abs(values), 1) * FP16_STEP, 1.0))
+        scale = _ceil_to_power_of_two(tl.maximum(_peak(values) * FP16_STEP, 1.0))
     if LAYER.inner_scaled:
         # An exact reciprocal: 16-bit inputs often land on ties, which must break as on the CPU.
         values *= tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]
@@ -74,6 +74,12 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     else:
         opened = gate / (1.0 + tl.exp(-gate))
     return opened * up
+
+
+@triton.jit
+def _peak(values: tl.tensor) -> tl.tensor:
+    """Each row's largest magnitude, compared as integers: a warp reduces those in one step."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit

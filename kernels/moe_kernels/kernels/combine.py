@@ -1,7 +1,7 @@
 """A batch's last launch: add up each token's expert outputs, in the order of its slots.
 
-Those outputs are stored in the result's type, where fp16 can overflow. So a weight is applied in
-two factors: the one that shrinks before the store, and the one that grows here.
+Those outputs are stored in the result's type. In fp16 either the weighted or the unweighted value
+can overflow alone, so there a weight below 1 is applied before the store, and any other here.
 """
 
 import triton
@@ -40,7 +40,9 @@ def combine_kernel(
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         written = tl.load(local + pair) >= 0
-        weight = tl.where(written, weight_after_rounding(tl.load(weights + pair)), 0.0)
+        weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
+        if outputs.dtype.element_ty == tl.float16:
+            weight = tl.where(applied_early(weight), 1.0, weight)
         values = tl.load(outputs + pair * HIDDEN + columns, written & (columns < HIDDEN), other=0.0)
         total += values.to(tl.float32) * weight
     targets = row_pointers(out, 0, token) + columns.to(tl.int64) * out.stride
@@ -48,10 +50,5 @@ def combine_kernel(
 
 
 @triton.jit
-def weight_before_rounding(weight: tl.tensor) -> tl.tensor:
-    return tl.clamp(weight.to(tl.float32), -1.0, 1.0, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def weight_after_rounding(weight: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.abs(weight.to(tl.float32)), 1.0)
+def applied_early(weight: tl.tensor) -> tl.tensor:
+    return tl.abs(weight) < 1.0

@@ -20,7 +20,7 @@ from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
 from moe_kernels.kernels.arithmetic import accumulate, activate, encode
-from moe_kernels.kernels.launch import begin, launch, my_items, next_power_of_two
+from moe_kernels.kernels.launch import begin, launch, next_power_of_two
 from moe_kernels.kernels.operands import (
     INPUT_SCALE_ARGUMENTS,
     Matrices,
@@ -34,7 +34,17 @@ from moe_kernels.kernels.operands import (
     weight_scale,
     weights_of,
 )
-from moe_kernels.kernels.routing import ROUTING_ARGUMENTS, Router, dense, layout, select, weigh
+from moe_kernels.kernels.routing import (
+    ROUTING_ARGUMENTS,
+    Router,
+    by_warp,
+    dense,
+    layout,
+    score,
+    select,
+    weigh,
+)
+from moe_kernels.kernels.schedule import my_items, uniform
 
 COLUMNS = tl.constexpr(tiles.DECODE_TOKENS)  # of the matrix instruction
 PREFETCH_LINES = tl.constexpr(256)  # per program; in all, a few microseconds of bandwidth
@@ -61,7 +71,7 @@ def decode(
 
     entries = x.new_empty(1 + most, dtype=torch.int32)
     arrivals = x.new_empty(next_power_of_two(row_tiles), dtype=torch.int32)
-    shares = x.new_empty((most, tokens), dtype=torch.float32)
+    shares = x.new_empty((tokens, router.experts), dtype=torch.float32)
     inner = x.new_empty((most, tokens, layer.intermediate), dtype=torch.float32)
     partials = x.new_empty((parts, tokens, layer.hidden), dtype=torch.float32)
     x_group, scales = input_scale_arguments(x, x_scale, experts)
@@ -81,7 +91,7 @@ def decode(
         (row_tiles, parts),
         device,
         *(entries, shares, inner, experts.a2_scale, w2, partials, arrivals, matrices(out), tokens),
-        *(layer, down, parts),
+        *(layer, down, router.experts, parts),
         num_warps=down.warps,
     )
 
@@ -104,7 +114,6 @@ def decode_gate_up_kernel(
     w2: Weights,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    expert_stride: tl.tensor,
     bias: tl.tensor,
     padding: tl.tensor,
     weights: tl.tensor,
@@ -126,31 +135,33 @@ def decode_gate_up_kernel(
 ) -> None:
     begin(PDL)
     token, expert, exists = layout(0, TILE.tokens, ROUTER)
-    local = expert
+    position = tl.arange(0, ROUTER.rows * ROUTER.lanes)
+    local = position // ROUTER.lanes * ROUTER.row_size + position % ROUTER.lanes
     if expert_map is not None:
-        local = tl.load(expert_map + expert, exists, other=-1).to(tl.int32)
+        local = tl.load(expert_map + local, local < ROUTER.experts, other=-1).to(tl.int32)
     if logits is None:
-        share, chosen = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)
+        chosen = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)[1]
     else:
-        share, slot = select(
-            logits, logits_stride, expert_stride, bias, token, expert, exists, tokens, ROUTER
-        )
-        chosen = slot >= 0
+        scores = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
+        chosen = (select(scores, bias, token, expert, exists, ROUTER) >= 0) & (token < tokens)
         if padding is not None:
             chosen &= tl.load(padding + token, token < tokens, other=0) == 0
-    mine = chosen & exists & (local >= 0) & (local < num_local)
+    choosers = tl.sum(tl.where(chosen & exists, 1 << token, 0), 1, keep_dims=True)
 
-    entry = tl.sum(tl.where(mine, 1 << token, 0) | tl.where(token == 0, local << 16, 0), 1)
-    entry = tl.reshape(entry, (ROUTER.rows * ROUTER.lanes,))
-    listed = (entry & 0xFFFF) != 0
+    entry = local << 16 | tl.reshape(choosers, position.shape)
+    listed = ((entry & 0xFFFF) != 0) & (local >= 0) & (local < num_local)
     place = tl.where(listed, tl.cumsum(listed.to(tl.int32), 0) - 1, -1)
-    count = tl.max(place) + 1
+    count = uniform(tl.max(place) + 1)
 
     if tl.program_id(0) == tl.num_programs(0) - 1:  # the likeliest to have no other work
-        if logits is not None:
-            share = weigh(share, chosen, ROUTER)
-        places = tl.reshape(place, (ROUTER.rows, 1, ROUTER.lanes))
-        tl.store(shares + places * tokens + token, share, mine)
+        if logits is None:
+            share = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)[0]
+        else:  # scored again, so that the other programs need no registers for the scores
+            again = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
+            share = weigh(again, _chose(choosers, token), ROUTER)
+        places = tl.reshape(place, choosers.shape)
+        targets = by_warp(shares, token * ROUTER.experts + places)
+        tl.store(targets, share, _chose(choosers, token) & (places >= 0))
         tl.store(entries, count)
         tl.store(entries + 1 + place, entry, listed)
         tl.store(arrivals + tl.arange(0, ARRIVALS), 0)
@@ -165,9 +176,8 @@ def decode_gate_up_kernel(
             x, x_scale, scale_row_stride, scale_stride, a13_scale, w13, this, feature,
             LAYER, TILE, X_GROUP,
         )  # fmt: skip
-        if PREFETCH and PDL:  # noqa: SIM102 (Triton folds only a wholly constant condition)
-            if item + step >= stop:
-                _prefetch(w2, this >> 16, item % TILES, TILES, LAYER)
+        if PREFETCH and PDL and item + step >= stop:
+            _prefetch(w2, this >> 16, item % TILES, TILES, LAYER)
         rows = tl.arange(0, TILE.tokens)[:, None]
         features = feature + tl.arange(0, FEATURES)[None, :]
         tl.store(
@@ -209,15 +219,15 @@ def _gate_and_up(
     x_starts = row_pointers(x, 0, token)
     present = _chose(entry, token)
 
-    total = tl.zeros((TILE.rows, COLUMNS), tl.float32)
+    total = tl.full((TILE.rows, COLUMNS), 0.0, tl.float32)
     for group in tl.range(0, GROUPS, FOLD, num_stages=TILE.stages):
         w = load_group(
             w_starts, w13.matrix.stride, group, None,
-            LAYER.hidden, LAYER.group, FOLD, row_band[:, None],
+            LAYER.hidden, LAYER.group, FOLD, row_band,
         )  # fmt: skip
         values = load_group(
             x_starts, x.stride, group, present,
-            LAYER.hidden, LAYER.group, FOLD, column_band[:, None],
+            LAYER.hidden, LAYER.group, FOLD, column_band,
         )  # fmt: skip
         if LAYER.quantized:
             if x_scale is None:
@@ -251,6 +261,7 @@ def decode_down_kernel(
     tokens: tl.tensor,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
+    EXPERTS: tl.constexpr,
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -259,12 +270,14 @@ def decode_down_kernel(
     tile, part = tl.program_id(0), tl.program_id(1)
     rows = tile * TILE.rows + tl.arange(0, TILE.rows)
     w_rows = tl.minimum(rows, LAYER.hidden - 1)
+    scale_rows = tile * TILE.rows if w2.format.value.scale_height % TILE.rows == 0 else w_rows
     token = tl.arange(0, COLUMNS)
     steps = tl.load(entries) * GROUPS
 
-    total = tl.zeros((TILE.rows, COLUMNS), tl.float32)
+    total = tl.full((TILE.rows, COLUMNS), 0.0, tl.float32)
     first, last = steps * part // PARTS, steps * (part + 1) // PARTS
-    for step in tl.range(first, last, num_stages=TILE.stages):
+    # Half of the stages go to reading the entries, which the other addresses depend on.
+    for step in tl.range(first, last, num_stages=2 * TILE.stages - 1):
         place, group = step // GROUPS, step % GROUPS
         entry = tl.load(entries + 1 + place)
         present = _chose(entry, token)
@@ -273,9 +286,9 @@ def decode_down_kernel(
         starts = inner + (place * tokens + token) * LAYER.intermediate
         values = load_group(starts, 1, group, present, LAYER.intermediate, LAYER.group)
         values, scale = encode(values, a2_scale, w.dtype, LAYER)
-        scale *= tl.load(shares + place * tokens + token, present, other=0.0)
+        scale *= tl.load(shares + token * EXPERTS + place, present, other=0.0)
         if LAYER.quantized:
-            w_scale = weight_scale(w2, entry >> 16, w_rows, group)
+            w_scale = weight_scale(w2, entry >> 16, scale_rows, group)
             total = accumulate(total, values, scale, w, w_scale, True)
         else:
             total = accumulate(total, values, scale, w, None, True)
@@ -308,11 +321,12 @@ def _spread(
     TOP_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Given choices in the routing layout. An expert that is named twice gets both weights."""
-    share = tl.zeros(expert.shape, tl.float32)
-    chosen = tl.zeros(expert.shape, tl.int1)
+    share = tl.zeros((token + expert).shape, tl.float32)
+    chosen = tl.zeros(share.shape, tl.int1)
     for slot in tl.static_range(TOP_K):
-        named = tl.load(ids + token * TOP_K + slot, token < tokens, other=-1) == expert
-        weight = tl.load(weights + token * TOP_K + slot, token < tokens, other=0.0)
+        pair = token * TOP_K + slot
+        named = tl.load(ids + pair, token < tokens, other=-1) == expert
+        weight = tl.load(weights + pair, token < tokens, other=0.0)
         share += tl.where(named, weight.to(tl.float32), 0.0)
         chosen |= named
     return share, chosen

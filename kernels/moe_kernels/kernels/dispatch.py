@@ -118,7 +118,6 @@ def prepare_kernel(
     scale: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    expert_stride: tl.tensor,
     bias: tl.tensor,
     padding: tl.tensor,
     weights: tl.tensor,
@@ -146,7 +145,7 @@ def prepare_kernel(
         if logits is not None:
             for token in range(first, last, TOKENS_PER_BLOCK):
                 route_block(
-                    logits, logits_stride, expert_stride, bias, padding, weights, ids,
+                    logits, logits_stride, bias, padding, weights, ids,
                     token, tokens, ROUTER,
                 )  # fmt: skip
         tl.debug_barrier()  # other threads than wrote them read the ids and add to the zeros
@@ -240,9 +239,7 @@ def _quantize(
     index = block * COUNT + tl.arange(0, COUNT)
     row, group = index // GROUPS, index % GROUPS
     starts = row_pointers(x, expert, row)
-    source = load_group(
-        starts, x.stride, 0, row < rows, LAYER.hidden, LAYER.group, GROUPS, group[:, None]
-    )
+    source = load_group(starts, x.stride, 0, row < rows, LAYER.hidden, LAYER.group, GROUPS, group)
     encoded, scales = encode(source, static_scale, values.dtype.element_ty, LAYER)
 
     target = (first_row + row).to(tl.int64)

@@ -41,15 +41,3 @@ def begin(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def my_items(items: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's range of work items in a persistent grid: start, stop and step.
-
-    No more programs work than the number of rounds needs. A last round with only a few would have
-    too few loads in flight to use the memory's bandwidth.
-    """
-    rounds = tl.maximum(tl.cdiv(items, tl.num_programs(0)), 1)
-    workers = tl.maximum(tl.cdiv(items, rounds), 1)
-    return tl.program_id(0), tl.where(tl.program_id(0) < workers, items, 0), workers

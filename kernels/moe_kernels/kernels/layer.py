@@ -13,7 +13,7 @@ from moe_kernels.kernels.decode import decode
 from moe_kernels.kernels.dispatch import dispatch, quantize_batched
 from moe_kernels.kernels.routing import Router, route, router_for, routing_arguments
 
-_NO_LOGITS = (None, 0, 0, None, None)
+_NO_LOGITS = (None, 0, None, None)
 
 
 def grouped_topk(

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels.config import Experts
 from moe_kernels.scales import input_scales, weight_scales
@@ -29,9 +30,18 @@ class Layer:
     ue8m0: bool
 
 
+class Matrices(NamedTuple):
+    """A tensor of [experts, rows, columns]. One that all experts share has expert stride zero."""
+
+    data: Any
+    expert_stride: Any
+    row_stride: Any
+    stride: Any
+
+
 @dataclass(frozen=True)
 class Format:
-    """The compile-time part of one weight matrix.
+    """The compile-time part of `w13` or `w2`.
 
     `scale_height` is zero without scales, and `scale_width` where a row has only one.
     """
@@ -40,16 +50,8 @@ class Format:
     columns: int
     scale_height: int = 0
     scale_width: int = 0
+    up_row: int = 0
     up_shift: int = 0
-
-
-class Matrices(NamedTuple):
-    """A tensor of [experts, rows, columns]. One that all experts share has expert stride zero."""
-
-    data: Any
-    expert_stride: Any
-    row_stride: Any
-    stride: Any
 
 
 class Weights(NamedTuple):
@@ -76,13 +78,25 @@ def layer_of(experts: Experts) -> Layer:
 
 
 def weights_of(experts: Experts, name: str) -> Weights:
+    """Strides are compile-time, so that a tile's addresses are immediates and need no registers."""
     values = getattr(experts, name)
+    matrix = Matrices(values, *_constants(*values.stride()))
     if not experts.quantized:
-        return Weights(matrices(values), Matrices(None, 0, 0, 0), _format(*values.shape[1:]))
+        return Weights(matrix, Matrices(None, *_constants(0, 0, 0)), _format(*values.shape[1:]))
     grid, height, width, up_shift = weight_scales(experts, name)
+    scales = Matrices(_loadable(grid), *_constants(*grid.stride()))
     width = width if experts.block_shape else 0
-    static = _format(*values.shape[1:], height, width, up_shift)
-    return Weights(matrices(values), matrices(_loadable(grid)), static)
+    up_row = experts.intermediate if name == "w13" else 0
+    return Weights(matrix, scales, _format(*values.shape[1:], height, width, up_row, up_shift))
+
+
+def descriptor_of(values: Tensor, rows: int, columns: int) -> TensorDescriptor | None:
+    """Tiles of [experts, rows, columns] for the copy engine (TMA), if it can address them."""
+    size = values.dtype.itemsize
+    aligned = all(step > 0 and step * size % 16 == 0 for step in values.stride()[:2])
+    if not aligned or values.stride(2) != 1 or values.data_ptr() % 16 or rows > 256:
+        return None
+    return TensorDescriptor(values, list(values.shape), list(values.stride()), [1, rows, columns])
 
 
 def input_scale_arguments(
@@ -102,6 +116,11 @@ def input_scale_arguments(
 @functools.cache
 def _format(*fields: int) -> Any:
     return tl.constexpr(Format(*fields))
+
+
+@functools.cache
+def _constants(*values: int) -> tuple[Any, ...]:
+    return tuple(map(tl.constexpr, values))
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
@@ -128,18 +147,23 @@ def load_group(
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     FOLD: tl.constexpr = 1,
-    skew: tl.tensor = 0,
+    skew: tl.tensor = None,
 ) -> tl.tensor:
     """[rows, GROUP]: the `group + skew`-th run of columns of the rows at `starts`.
 
-    `skew` is a column of values below `FOLD`. Rows not `present` and columns past the end read as
+    `skew` gives each row a value below `FOLD`. Rows not `present` and columns past the end read as
     zero; `present` may be None.
     """
-    columns = skew * GROUP + tl.arange(0, GROUP)[None, :]
+    columns = tl.arange(0, GROUP)[None, :]
+    if FOLD > 1:
+        starts += (skew * GROUP).to(tl.int64) * stride
     first = tl.cast(group * GROUP, tl.int64)
     pointers = (starts[:, None] + columns.to(tl.int64) * stride) + first * stride
     if COLUMNS % (GROUP * FOLD) != 0:
-        inside = columns + group * GROUP < COLUMNS
+        if FOLD > 1:
+            inside = columns < (COLUMNS - (group + skew) * GROUP)[:, None]
+        else:
+            inside = columns < COLUMNS - group * GROUP
         if present is not None:
             inside &= present[:, None]
         values = tl.load(pointers, inside, other=0.0)
@@ -156,10 +180,11 @@ def load_scale(
 ) -> tl.tensor:
     """The `index`-th scale of the rows at `starts`, as float32. `present` may be None."""
     STORED: tl.constexpr = starts.dtype.element_ty
-    word = index // 4 if STORED == tl.int32 else index
+    PACKED: tl.constexpr = STORED.is_int32()
+    word = index // 4 if PACKED else index
     pointers = starts + tl.cast(word, tl.int64) * stride
     scale = tl.load(pointers) if present is None else tl.load(pointers, present, other=0)
-    if STORED == tl.int32:
+    if PACKED:
         scale = (scale >> (index % 4 * 8)) & 0xFF
     if STORED.is_int():  # UE8M0: a bare exponent, of which zero is subnormal
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
@@ -173,6 +198,6 @@ def weight_scale(
     """The scale of one row or a vector of them, in their `group`-th run of columns."""
     FORMAT: tl.constexpr = weights.format.value
     if FORMAT.up_shift != 0:
-        rows += tl.where(rows >= FORMAT.rows // 2, FORMAT.up_shift, 0)
+        rows += tl.where(rows >= FORMAT.up_row, FORMAT.up_shift, 0)
     starts = row_pointers(weights.scales, expert, rows // FORMAT.scale_height)
     return load_scale(starts, weights.scales.stride, group if FORMAT.scale_width else 0, None)

@@ -1,7 +1,7 @@
 """A batch's two grouped products, as persistent kernels.
 
 Rows are grouped by expert, `counts[e]` to each, with no padding in between. With an `order`, row r
-is the pair `order[r]`. Without one, the tensors are [experts, capacity, hidden].
+is the pair `order[r]`. Without one, input and output are [experts, capacity, hidden].
 """
 
 import torch
@@ -12,26 +12,24 @@ from torch import Tensor
 from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.kernels.arithmetic import accumulate, activate, encode
-from moe_kernels.kernels.combine import weight_before_rounding
-from moe_kernels.kernels.launch import begin, launch, my_items, next_power_of_two
+from moe_kernels.kernels.arithmetic import activate, encode
+from moe_kernels.kernels.combine import applied_early
+from moe_kernels.kernels.launch import begin, launch, next_power_of_two
 from moe_kernels.kernels.operands import (
     INPUT_SCALE_ARGUMENTS,
     Matrices,
     Weights,
+    descriptor_of,
     input_scale_arguments,
     layer_of,
     load_group,
     load_scale,
     matrices,
     row_pointers,
-    weight_scale,
     weights_of,
 )
-
-MMA_ROWS = tl.constexpr(tiles.MMA_ROWS)
-BAND = tl.constexpr(8)  # token tiles that sweep the weights together, to share them in L2
-STEPS_PER_ITEM = 16
+from moe_kernels.kernels.schedule import expert_sizes, locate, my_items, split_item
+from moe_kernels.kernels.strip import add_group, finish_strip, start_strip
 
 
 def gate_up(
@@ -56,9 +54,11 @@ def gate_up(
         gate_up_kernel,
         (tiles.machine_of(x.device).sms * tile.occupancy,),
         x.device,
-        *(matrices(x), *scales, weights_of(experts, "w13"), experts.a2_scale, inner, inner_scale),
+        *(matrices(x), *scales),
+        *(weights_of(experts, "w13"), descriptor_of(experts.w13, tile.rows // 2, layer.group)),
+        *(experts.a2_scale, inner, inner_scale),
         *(counts, len(counts), x.shape[1] if order is None else rows, order),
-        *(layer, tile, next_power_of_two(len(counts)), top_k, x_group),
+        *(layer, tile, _bins(counts), top_k, x_group),
         num_warps=tile.warps,
     )
     return inner, inner_scale
@@ -75,19 +75,24 @@ def down(
     tile: tiles.Tile,
 ) -> None:
     """Write the second product to `out`: [pairs, hidden], or [experts, capacity, hidden]."""
-    # A narrow shard has too few steps to fill a pipeline, so an item spans several weight tiles.
-    row_tiles = cdiv(experts.hidden, tile.rows)
-    most = max(1, STEPS_PER_ITEM // cdiv(experts.intermediate, experts.group))
-    span = max(span for span in range(1, most + 1) if row_tiles % span == 0)
+    layer = layer_of(experts)
+    width = tile.rows if tile.rows <= 128 else tile.rows // 2
+    span = tiles.span(layer.hidden, layer.intermediate, layer.group, tile)
     launch(
         down_kernel,
         (tiles.machine_of(out.device).sms * tile.occupancy,),
         out.device,
-        *(inner, inner_scale, weights_of(experts, "w2"), weights, matrices(out)),
+        *(inner, inner_scale),
+        *(weights_of(experts, "w2"), descriptor_of(experts.w2, width, layer.group)),
+        *(weights, matrices(out)),
         *(counts, len(counts), out.shape[-2], order),
-        *(layer_of(experts), tile, next_power_of_two(len(counts)), span),
+        *(layer, tile, _bins(counts), width, span),
         num_warps=tile.warps,
     )
+
+
+def _bins(counts: Tensor) -> int:
+    return max(32, next_power_of_two(len(counts)))
 
 
 @triton.jit(
@@ -100,6 +105,7 @@ def gate_up_kernel(
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
     w13: Weights,
+    descriptor: tl.tensor,
     a2_scale: tl.tensor,
     inner: tl.tensor,
     inner_scale: tl.tensor,
@@ -116,43 +122,73 @@ def gate_up_kernel(
 ) -> None:
     """A tile holds the gate and up rows of the same features, so it can activate and quantize."""
     begin(PDL)
-    FEATURES: tl.constexpr = TILE.rows // 2
-    TILES: tl.constexpr = (LAYER.intermediate + FEATURES - 1) // FEATURES
-    GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
-    PER_TILE: tl.constexpr = FEATURES // LAYER.group
-    sizes, ends, token_tiles = _cut(counts, num_local, capacity, TILE.tokens, BINS)
+    TOKENS: tl.constexpr = TILE.tokens
+    WIDTH: tl.constexpr = TILE.rows // 2
+    TILES: tl.constexpr = (LAYER.intermediate + WIDTH - 1) // WIDTH
+    GROUPS: tl.constexpr = (LAYER.hidden + LAYER.group - 1) // LAYER.group
+    sizes, token_tiles = expert_sizes(counts, num_local, capacity, TOKENS, BINS)
     start, stop, step = my_items(token_tiles * TILES)
-    for item in range(start, stop, step):
-        token_tile, tile = _swizzle(item, token_tiles, TILES)
-        expert, base, rows, present = _locate(sizes, ends, token_tile, TILE.tokens)
-        tokens = rows if order is None else tl.load(order + base + rows, present, other=0) // TOP_K
+    for item in tl.range(start, stop, step, disable_licm=True):  # hoisting would spill
+        token_tile, tile = split_item(item, token_tiles, TILES)
+        expert, first, offset, count = locate(sizes, token_tile, TOKENS)
+        row = tl.minimum(tl.arange(0, TOKENS), count - 1)  # a short tile repeats its last row
+        token = offset + row if order is None else tl.load(order + first + row) // TOP_K
+        starts = row_pointers(x, expert, token)
         scale_offsets = expert.to(tl.int64) * scale_expert_stride
-        scale_offsets += tokens.to(tl.int64) * scale_row_stride
-        feature = tile * FEATURES
-        gate, up = _two_products(
-            row_pointers(x, expert, tokens), x.stride, x_scale, scale_offsets, scale_stride,
-            present, w13, expert, feature, LAYER.intermediate, LAYER, TILE, X_GROUP,
-        )  # fmt: skip
+        scale_offsets += token.to(tl.int64) * scale_row_stride
+        gate_row = tile * WIDTH
+        up_row = LAYER.intermediate + gate_row
 
-        features = feature + tl.arange(0, FEATURES)[None, :]
-        values = activate(gate, up, LAYER)
-        if LAYER.intermediate % FEATURES != 0:
-            values = tl.where(features < LAYER.intermediate, values, 0.0)
-        values = tl.reshape(values, (TILE.tokens * PER_TILE, LAYER.group))
-        values, scale = encode(values, a2_scale, inner.dtype.element_ty, LAYER)
-        targets = (base + rows).to(tl.int64)[:, None]
+        gate, up = start_strip(TOKENS, WIDTH), start_strip(TOKENS, WIDTH)
+        for group in tl.range(0, GROUPS, num_stages=TILE.stages):
+            values = load_group(starts, x.stride, group, None, LAYER.hidden, LAYER.group)
+            scale = None
+            if x_scale is not None:
+                index = group * LAYER.group // X_GROUP
+                scale = load_scale(x_scale + scale_offsets, scale_stride, index, None)
+            gate = add_group(gate, values, scale, w13, descriptor, expert, gate_row, group, WIDTH)
+            up = add_group(up, values, scale, w13, descriptor, expert, up_row, group, WIDTH)
+        gate = finish_strip(gate, w13, expert, gate_row, TOKENS, WIDTH)
+        up = finish_strip(up, w13, expert, up_row, TOKENS, WIDTH)
+        activated = activate(gate, up, LAYER)
+        _store_inner(activated, a2_scale, inner, inner_scale, first, count, gate_row, LAYER)
+
+
+@triton.jit
+def _store_inner(
+    activated: tl.tensor,
+    a2_scale: tl.tensor,
+    inner: tl.tensor,
+    inner_scale: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    feature: tl.tensor,
+    LAYER: tl.constexpr,
+) -> None:
+    TOKENS: tl.constexpr = activated.shape[0]
+    WIDTH: tl.constexpr = activated.shape[1]
+    PER_TILE: tl.constexpr = WIDTH // LAYER.group
+    GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
+    features = feature + tl.arange(0, WIDTH)[None, :]
+    if LAYER.intermediate % WIDTH != 0:
+        activated = tl.where(features < LAYER.intermediate, activated, 0.0)
+    by_group = tl.reshape(activated, (TOKENS * PER_TILE, LAYER.group))
+    values, scales = encode(by_group, a2_scale, inner.dtype.element_ty, LAYER)
+
+    row = tl.arange(0, TOKENS)[:, None]
+    targets = first.to(tl.int64) + row
+    tl.store(
+        inner + targets * LAYER.intermediate + features,
+        tl.reshape(values, (TOKENS, WIDTH)),
+        (row < count) & (features < LAYER.intermediate),
+    )
+    if inner_scale is not None:
+        groups = feature // LAYER.group + tl.arange(0, PER_TILE)[None, :]
         tl.store(
-            inner + targets * LAYER.intermediate + features,
-            tl.reshape(values, (TILE.tokens, FEATURES)),
-            present[:, None] & (features < LAYER.intermediate),
+            inner_scale + targets * GROUPS + groups,
+            tl.reshape(scales, (TOKENS, PER_TILE)),
+            (row < count) & (groups < GROUPS),
         )
-        if inner_scale is not None:
-            groups = tile * PER_TILE + tl.arange(0, PER_TILE)[None, :]
-            tl.store(
-                inner_scale + targets * GROUPS + groups,
-                tl.reshape(scale, (TILE.tokens, PER_TILE)),
-                present[:, None] & (groups < GROUPS),
-            )
 
 
 @triton.jit(do_not_specialize=["weights", "counts", "num_local", "capacity"])
@@ -160,6 +196,7 @@ def down_kernel(
     inner: tl.tensor,
     inner_scale: tl.tensor,
     w2: Weights,
+    descriptor: tl.tensor,
     weights: tl.tensor,
     out: Matrices,
     counts: tl.tensor,
@@ -169,134 +206,75 @@ def down_kernel(
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     BINS: tl.constexpr,
+    WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """An item is a token tile times `SPAN` weight tiles, each of one or two strips."""
     begin(PDL)
-    HALF: tl.constexpr = TILE.rows // 2
+    TOKENS: tl.constexpr = TILE.tokens
     SPANS: tl.constexpr = (LAYER.hidden + TILE.rows - 1) // TILE.rows // SPAN
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
-    sizes, ends, token_tiles = _cut(counts, num_local, capacity, TILE.tokens, BINS)
+    sizes, token_tiles = expert_sizes(counts, num_local, capacity, TOKENS, BINS)
     start, stop, step = my_items(token_tiles * SPANS)
-    for item in range(start, stop, step):
-        token_tile, span = _swizzle(item, token_tiles, SPANS)
-        expert, base, rows, present = _locate(sizes, ends, token_tile, TILE.tokens)
-        sources = (base + rows).to(tl.int64)
-        factor = tl.full((TILE.tokens,), 1.0, tl.float32)
-        if order is not None:
-            rows = tl.load(order + sources, present, other=0)
-            factor = weight_before_rounding(tl.load(weights + rows, present, other=0.0))
-        targets = row_pointers(out, expert, rows)[:, None]
+    for item in tl.range(start, stop, step, disable_licm=True):  # hoisting would spill
+        token_tile, span = split_item(item, token_tiles, SPANS)
+        expert, first, offset, count = locate(sizes, token_tile, TOKENS)
+        row = tl.arange(0, TOKENS)
+        present, sources = row < count, first.to(tl.int64) + row
+        starts = inner + sources * LAYER.intermediate
+        places = offset + row if order is None else tl.load(order + sources, present, other=0)
+        targets = row_pointers(out, expert, places)
+        factor = None
+        if weights is not None and out.data.dtype.element_ty == tl.float16:
+            weight = tl.load(weights + places).to(tl.float32)
+            factor = tl.where(applied_early(weight), weight, 1.0)
 
-        for tile in tl.range(0, SPAN, flatten=True, num_stages=TILE.stages):
-            first = (span * SPAN + tile) * TILE.rows
-            halves = _two_products(
-                inner + sources * LAYER.intermediate, 1, inner_scale, sources * GROUPS, 1,
-                present, w2, expert, first, HALF, LAYER, TILE, LAYER.group,
-            )  # fmt: skip
-            for half in tl.static_range(2):
-                columns = first + half * HALF + tl.arange(0, HALF)[None, :]
-                inside = present[:, None]
-                if LAYER.hidden % TILE.rows != 0:
-                    inside &= columns < LAYER.hidden
-                values = halves[half] * factor[:, None]
-                tl.store(targets + columns.to(tl.int64) * out.stride, values, inside)
+        # One flat loop, so that the next tile's copies are in flight while this one is stored.
+        left, right = start_strip(TOKENS, WIDTH), start_strip(TOKENS, WIDTH)
+        for index in tl.range(0, SPAN * GROUPS, num_stages=TILE.stages):
+            at = (span * SPAN + index // GROUPS) * TILE.rows
+            group = index % GROUPS
+            values = load_group(starts, 1, group, present, LAYER.intermediate, LAYER.group)
+            scale = None
+            if inner_scale is not None:
+                scale = load_scale(inner_scale + sources * GROUPS, 1, group, present)
+            left = add_group(left, values, scale, w2, descriptor, expert, at, group, WIDTH)
+            if TILE.rows > WIDTH:
+                beside = at + WIDTH
+                right = add_group(
+                    right, values, scale, w2, descriptor, expert, beside, group, WIDTH
+                )
+            if SPAN > 1 and group == GROUPS - 1:
+                _store(left, right, w2, expert, at, factor, targets, out, present, TILE, WIDTH)
+                left, right = start_strip(TOKENS, WIDTH), start_strip(TOKENS, WIDTH)
+        if SPAN == 1:
+            at = span * TILE.rows
+            _store(left, right, w2, expert, at, factor, targets, out, present, TILE, WIDTH)
 
 
 @triton.jit
-def _two_products(
-    x_starts: tl.tensor,
-    x_stride: tl.tensor,
-    x_scale: tl.tensor,
-    scale_offsets: tl.tensor,
-    scale_stride: tl.tensor,
-    present: tl.tensor,
-    weights: Weights,
+def _store(
+    left: tl.tensor,
+    right: tl.tensor,
+    w2: Weights,
     expert: tl.tensor,
-    first: tl.tensor,
-    APART: tl.constexpr,
-    LAYER: tl.constexpr,
+    at: tl.tensor,
+    factor: tl.tensor,
+    targets: tl.tensor,
+    out: Matrices,
+    present: tl.tensor,
     TILE: tl.constexpr,
-    X_GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The tokens times the weight rows from `first`, and times those from `first + APART`.
-
-    Each is [tokens, TILE.rows / 2]. Two products of half the width share the tokens' loads like a
-    whole one, but need only half as many registers for a group's unscaled result.
-    """
-    FORMAT: tl.constexpr = weights.format.value
-    HALF: tl.constexpr = TILE.rows // 2
-    GROUPS: tl.constexpr = (FORMAT.columns + LAYER.group - 1) // LAYER.group
-    WEIGHTS_FIRST: tl.constexpr = TILE.tokens < MMA_ROWS
-    ONE_SCALE: tl.constexpr = FORMAT.scale_height % HALF == 0 and APART % HALF == 0
-    # Rows past the end repeat the last, so that the loop needs no mask for them.
-    rows_a = tl.minimum(first + tl.arange(0, HALF), FORMAT.rows - 1)
-    rows_b = tl.minimum(first + APART + tl.arange(0, HALF), FORMAT.rows - 1)
-    starts_a = row_pointers(weights.matrix, expert, rows_a)
-    starts_b = row_pointers(weights.matrix, expert, rows_b)
-    if ONE_SCALE:
-        rows_a = first
-        rows_b = tl.minimum(first + APART, FORMAT.rows - 1)
-
-    a = tl.zeros((HALF, TILE.tokens) if WEIGHTS_FIRST else (TILE.tokens, HALF), tl.float32)
-    b = tl.zeros_like(a)
-    for group in tl.range(0, GROUPS, num_stages=TILE.stages):
-        x = load_group(x_starts, x_stride, group, present, FORMAT.columns, LAYER.group)
-        w_a = load_group(starts_a, weights.matrix.stride, group, None, FORMAT.columns, LAYER.group)
-        w_b = load_group(starts_b, weights.matrix.stride, group, None, FORMAT.columns, LAYER.group)
-        scale, scale_a, scale_b = None, None, None
-        if x_scale is not None:
-            index = group * LAYER.group // X_GROUP
-            scale = load_scale(x_scale + scale_offsets, scale_stride, index, present)
-        if FORMAT.scale_width > 0:
-            scale_a = weight_scale(weights, expert, rows_a, group)
-            scale_b = weight_scale(weights, expert, rows_b, group)
-        a = accumulate(a, x, scale, w_a, scale_a, WEIGHTS_FIRST)
-        b = accumulate(b, x, scale, w_b, scale_b, WEIGHTS_FIRST)
-
-    if WEIGHTS_FIRST:
-        a, b = tl.trans(a), tl.trans(b)
-    if LAYER.quantized and FORMAT.scale_width == 0:
-        a *= weight_scale(weights, expert, rows_a, 0)
-        b *= weight_scale(weights, expert, rows_b, 0)
-    return a, b
-
-
-@triton.jit
-def _cut(
-    counts: tl.tensor,
-    num_local: tl.tensor,
-    capacity: tl.tensor,
-    TOKENS: tl.constexpr,
-    BINS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each expert's rows, the token tile at which each expert ends, and the number of tiles."""
-    expert = tl.arange(0, BINS)
-    sizes = tl.load(counts + expert, expert < num_local, other=0)
-    sizes = tl.minimum(tl.maximum(sizes, 0), capacity).to(tl.int32)
-    ends = tl.cumsum(tl.cdiv(sizes, TOKENS), 0)
-    return sizes, ends, tl.max(ends)
-
-
-@triton.jit
-def _locate(
-    sizes: tl.tensor, ends: tl.tensor, token_tile: tl.tensor, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, the rows of earlier experts, its rows in its expert, and which exist."""
-    earlier = ends <= token_tile
-    expert = tl.sum(earlier.to(tl.int32))
-    base = tl.sum(tl.where(earlier, sizes, 0))
-    size = tl.sum(tl.where(tl.arange(0, sizes.shape[0]) == expert, sizes, 0))
-    rows = (token_tile - tl.max(tl.where(earlier, ends, 0))) * TOKENS + tl.arange(0, TOKENS)
-    return expert, base, rows, rows < size
-
-
-@triton.jit
-def _swizzle(
-    item: tl.tensor, token_tiles: tl.tensor, WEIGHT_TILES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """An item's token tile and weight tile."""
-    first = item // (BAND * WEIGHT_TILES) * BAND
-    within = item % (BAND * WEIGHT_TILES)
-    height = tl.minimum(token_tiles - first, BAND)
-    return first + within % height, within // height
+    WIDTH: tl.constexpr,
+) -> None:
+    HIDDEN: tl.constexpr = w2.format.value.rows
+    for strip in tl.static_range(TILE.rows // WIDTH):
+        first = at + strip * WIDTH
+        values = finish_strip(right if strip else left, w2, expert, first, TILE.tokens, WIDTH)
+        if factor is not None:
+            values *= factor[:, None]
+        columns = first + tl.arange(0, WIDTH)[None, :]
+        inside = present[:, None]
+        if HIDDEN % TILE.rows != 0:
+            inside &= columns < HIDDEN
+        tl.store(targets[:, None] + columns.to(tl.int64) * out.stride, values, inside)

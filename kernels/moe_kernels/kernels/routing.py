@@ -25,7 +25,7 @@ TOKENS_PER_BLOCK = tl.constexpr(4)  # one for each warp
 TAKEN = tl.constexpr(-(2**31))
 EXCLUDED = tl.constexpr(-(2**31) + MAX_TOP_K)
 RENORMALIZE_EPS = tl.constexpr(reference.RENORMALIZE_EPS)
-ROUTING_ARGUMENTS = ("logits", "logits_stride", "expert_stride", "bias", "padding")
+ROUTING_ARGUMENTS = ("logits", "logits_stride", "bias", "padding")
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,10 @@ def routing_arguments(
         routing.renormalize,
         routing.routed_scaling_factor,
     )
-    return router, (
-        logits,
-        *logits.stride(),
-        dense(routing.e_score_correction_bias),
-        dense(padding),
-    )
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    bias = routing.e_score_correction_bias
+    return router, (logits, logits.stride(0), dense(bias), dense(padding))
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
@@ -107,7 +105,6 @@ def route(logits: Tensor, routing: Routing, padding: Tensor | None) -> tuple[Ten
 def routing_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    expert_stride: tl.tensor,
     bias: tl.tensor,
     padding: tl.tensor,
     weights: tl.tensor,
@@ -118,16 +115,13 @@ def routing_kernel(
 ) -> None:
     begin(PDL)
     first = tl.program_id(0) * TOKENS_PER_BLOCK
-    route_block(
-        logits, logits_stride, expert_stride, bias, padding, weights, ids, first, tokens, ROUTER
-    )
+    route_block(logits, logits_stride, bias, padding, weights, ids, first, tokens, ROUTER)
 
 
 @triton.jit
 def route_block(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    expert_stride: tl.tensor,
     bias: tl.tensor,
     padding: tl.tensor,
     weights: tl.tensor,
@@ -138,59 +132,93 @@ def route_block(
 ) -> None:
     """Write the weights and ids of the block of tokens that starts at `first`."""
     token, expert, exists = layout(first, TOKENS_PER_BLOCK, ROUTER)
-    scores, slot = select(
-        logits, logits_stride, expert_stride, bias, token, expert, exists, tokens, ROUTER
-    )
+    scores = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
+    slot = tl.where(token < tokens, select(scores, bias, token, expert, exists, ROUTER), -1)
     weight = weigh(scores, slot >= 0, ROUTER)
     if padding is not None:
         padded = tl.load(padding + token, token < tokens, other=0)
         weight = tl.where(padded, 0.0, weight)
         expert = tl.where(padded, -1, expert)
     pair = token.to(tl.int64) * ROUTER.top_k + slot
-    tl.store(weights + pair, weight, slot >= 0)
-    tl.store(ids + pair, expert, slot >= 0)
+    tl.store(by_warp(weights, pair), weight, slot >= 0)
+    tl.store(by_warp(ids, pair), expert, slot >= 0)
 
 
 @triton.jit
 def layout(
     first: tl.tensor, TOKENS: tl.constexpr, ROUTER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each element's token and expert, and whether that expert exists."""
+    """The block's tokens, its experts, and which of those exist. They broadcast together."""
     row = tl.arange(0, ROUTER.rows)[:, None, None]
     token = first + tl.arange(0, TOKENS)[None, :, None]
     lane = tl.arange(0, ROUTER.lanes)[None, None, :]
-    token, expert = tl.broadcast(token, row * ROUTER.row_size + lane)
+    expert = row * ROUTER.row_size + lane
     return token, expert, (lane < ROUTER.row_size) & (expert < ROUTER.experts)
 
 
 @triton.jit
-def select(
+def by_warp(base: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """`base + offsets`, for an access that keeps the layout above.
+
+    Triton spreads threads over the axes in order of contiguity, and breaks ties differently in each
+    version. The first hint sets the order. The second rules out wide accesses, the only thing that
+    would rely on the first being true.
+    """
+    return tl.multiple_of(tl.max_contiguous(base + offsets, (1, 2, 4)), (1, 1, 1))
+
+
+@triton.jit
+def score(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    expert_stride: tl.tensor,
-    bias: tl.tensor,
     token: tl.tensor,
     expert: tl.tensor,
     exists: tl.tensor,
     tokens: tl.tensor,
     ROUTER: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The unbiased scores, and each expert's place among its token's choices or −1."""
-    offsets = token.to(tl.int64) * logits_stride + expert.to(tl.int64) * expert_stride
-    values = tl.load(logits + offsets, exists & (token < tokens), other=float("-inf"))
-    scores = _score(values.to(tl.float32), ROUTER.scoring_func)
+) -> tl.tensor:
+    """The unbiased scores. Tokens past the end repeat the last."""
+    starts = tl.minimum(token, tokens - 1).to(tl.int64) * logits_stride
+    values = tl.load(by_warp(logits, starts + expert), exists, other=float("-inf")).to(tl.float32)
+    if ROUTER.scoring_func == "softmax":
+        powers = tl.exp(values - _token_max(values))
+        scores = powers * (1.0 / _token_sum(powers))
+    elif ROUTER.scoring_func == "sigmoid":
+        scores = 1.0 / (1.0 + tl.exp(-values))
+    else:
+        # log(1 + small), corrected for the rounding of the sum
+        small = tl.exp(-tl.abs(values))
+        kept = (1.0 + small) - 1.0
+        log1p = tl.where(kept == 0.0, small, tl.log(1.0 + small) * (small / kept))
+        scores = tl.sqrt(tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL) + log1p)
+    return scores
+
+
+@triton.jit
+def select(
+    scores: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    expert: tl.tensor,
+    exists: tl.tensor,
+    ROUTER: tl.constexpr,
+) -> tl.tensor:
+    """Each expert's place among its token's choices, or −1."""
     biased = scores
     if bias is not None:
-        biased += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
+        # The zero makes it a load for every token, and so one in the scores' layout.
+        offsets = expert + tl.minimum(token, 0)
+        biased += tl.load(by_warp(bias, offsets), exists, other=0.0).to(tl.float32)
     keys = tl.where(exists, _key(biased), EXCLUDED)
     if ROUTER.kept_rows > 0:
         keys = tl.where(_in_best_groups(keys, bias is not None, ROUTER), keys, EXCLUDED)
 
     index = tl.where(exists, expert, ROUTER.experts)
-    for slot in range(ROUTER.top_k):
+    # Unrolled: behind a loop here, Triton loses the alignment of every address that depends on it.
+    for slot in tl.static_range(tl.constexpr(ROUTER.top_k)):
         winner = -_token_max(-tl.where(keys == _token_max(keys), index, ROUTER.experts))
         keys = tl.where(index == winner, TAKEN + slot, keys)
-    return scores, tl.where((keys < EXCLUDED) & (token < tokens), keys & 0x7FFFFFFF, -1)
+    return tl.where(keys < EXCLUDED, keys & 0x7FFFFFFF, -1)
 
 
 @triton.jit
@@ -202,22 +230,6 @@ def weigh(scores: tl.tensor, chosen: tl.tensor, ROUTER: tl.constexpr) -> tl.tens
     if ROUTER.factor != 1.0:
         weight *= ROUTER.factor
     return weight
-
-
-@triton.jit
-def _score(logits: tl.tensor, SCORING_FUNC: tl.constexpr) -> tl.tensor:
-    if SCORING_FUNC == "softmax":
-        powers = tl.exp(logits - _token_max(logits))
-        scores = powers * (1.0 / _token_sum(powers))
-    elif SCORING_FUNC == "sigmoid":
-        scores = 1.0 / (1.0 + tl.exp(-logits))
-    else:
-        # log(1 + small), corrected for the rounding of the sum
-        small = tl.exp(-tl.abs(logits))
-        kept = (1.0 + small) - 1.0
-        log1p = tl.where(kept == 0.0, small, tl.log(1.0 + small) * (small / kept))
-        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
-    return scores
 
 
 @triton.jit
