@@ -4,8 +4,11 @@ import argparse
 import sys
 from importlib.metadata import version
 
+from moe_plugin.check import command as check
+from moe_plugin.model_config import ConfigError
 from moe_plugin.serve import serve
 from moe_plugin.settings import SettingsError
+from moe_plugin.tune import command as tune
 
 
 def main() -> int:
@@ -13,11 +16,15 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=version("moe-plugin"))
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("serve", help="run `vllm serve [MODEL] [vLLM's arguments]` with the plugin")
+    check.add_parser(commands)
+    tune.add_parser(commands)
     try:
         if sys.argv[1:2] == ["serve"]:  # the rest is vLLM's to parse, --help included
             serve(sys.argv[2:])
         arguments = parser.parse_args()
         return arguments.run(arguments)
-    except (SettingsError, OSError) as error:
+    except (ConfigError, SettingsError, OSError) as error:
+        if "--verbose" in sys.argv:
+            raise
         print(f"moe-plugin: {error}", file=sys.stderr)
         return 2

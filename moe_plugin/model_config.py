@@ -6,6 +6,8 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
+from moe_plugin.log import summary
+
 NAME = "config.json"
 
 
@@ -38,7 +40,6 @@ def locate(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, NAME))
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
         raise ConfigError(
-            f"{model} is not a file or folder, and the hub gave no {NAME} for it: {summary}"
+            f"{model} is not a file or folder, and the hub gave no {NAME} for it: {summary(error)}"
         ) from error

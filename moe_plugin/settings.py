@@ -44,7 +44,7 @@ def set_defaults(variables: dict[str, str]) -> None:
 def enter_cpu_host() -> None:
     """Set what the CPU host needs, for this process and its workers, before Triton is imported."""
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-    set_defaults({"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_SIM_MULTI_NUMA": "0"})
+    set_defaults({"VLLM_CPU_OMP_THREADS_BIND": "nobind"})
     set_defaults({"OMP_WAIT_POLICY": "PASSIVE"})  # spinning threads crawl on a busy machine
     set_defaults(LOOPBACK | NO_TELEMETRY)
 

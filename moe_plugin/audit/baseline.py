@@ -106,7 +106,9 @@ def _factor_in_kernel(
 
     Only the weights can tell that from larger weights, so this needs them in the plain layout.
     """
-    if site.kernel is None or same(expected.factor, 1.0, 2 * ANCHOR_TOLERANCE):
+    if site.kernel is None or site.kernel.post_gemm2_hook is not None:
+        return 1.0
+    if same(expected.factor, 1.0, 2 * ANCHOR_TOLERANCE):
         return 1.0
     layer, rows = site.layer, output.float().norm(dim=1).topk(1).indices
     try:

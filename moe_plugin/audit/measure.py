@@ -1,5 +1,7 @@
 """Measuring the factor that arrives at a MoE block's output."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,9 +16,10 @@ from moe_plugin.audit.baseline import baseline
 from moe_plugin.audit.expectation import Expectation, declared_routing
 from moe_plugin.audit.fit import Fit, fit, same
 from moe_plugin.audit.isolation import isolated, local_experts
-from moe_plugin.audit.passes import Block, Trace
-from moe_plugin.audit.site import Site, Unmeasurable
+from moe_plugin.audit.passes import BareLayer, Block, Trace
+from moe_plugin.audit.site import OpaqueBlock, Site, Unmeasurable
 from moe_plugin.layers.device import current_device
+from moe_plugin.log import summary
 
 DECODE_TOKENS = 3
 BATCH_TOKENS = 24  # past the size up to which kernels take their decode path
@@ -31,6 +34,7 @@ class Measurement:
         shared: The factor on the shared experts' output, if the layer holds them.
         routes_right: Whether the experts and their shares were the reference's.
         monolithic: Whether a kernel did the routing.
+        opaque: Why only the layer was measured, and not the block around it.
     """
 
     inner: float
@@ -38,6 +42,7 @@ class Measurement:
     shared: float | None
     routes_right: bool
     monolithic: bool
+    opaque: str | None = None
 
     @property
     def factor(self) -> float:
@@ -56,14 +61,28 @@ def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
     padding = (
         torch.zeros(total, dtype=torch.bool, device=device) if tokens <= DECODE_TOKENS else None
     )
+    with _failing_as(Unmeasurable), isolated(site, device, padding, total):
+        try:
+            if site.vllm_config.kernel_config.monokernel:
+                raise OpaqueBlock("--monokernel decodes with the model's own kernels")
+            with _failing_as(OpaqueBlock):
+                return _measure(site, expected, Block(site, total, device))
+        except OpaqueBlock as reason:
+            if expected.routing is None:  # only the block can make this router's input
+                raise
+            bare = _measure(site, expected, BareLayer(site, total, device))
+            return replace(bare, opaque=str(reason))
+
+
+@contextmanager
+def _failing_as(kind: type[Unmeasurable]) -> Iterator[None]:
+    """A model that cannot run outside a real forward pass is unmeasured, not wrong."""
     try:
-        with isolated(site, device, padding, total):
-            return _measure(site, expected, Block(site, total, device))
+        yield
     except Unmeasurable:
         raise
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
-        raise Unmeasurable(f"the probe failed with {type(error).__name__}: {summary}") from error
+        raise kind(f"the probe failed with {summary(error)}") from error
 
 
 def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
@@ -82,7 +101,7 @@ def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
     outer = _through_block(site, trace, routed)
     halved = fit(block.replay(trace, routed=0.5) - silent, routed)
     if not (outer.holds and same(halved.gain, 0.5)):
-        raise Unmeasurable("the block's output is not a multiple of its routed experts'")
+        raise OpaqueBlock("the block's output is not a multiple of its routed experts'")
     scale, shared = expected.stream_divisor, None
     if trace.shared is not None:
         passed = fit(block.replay(trace, shared=1.0) - silent, trace.shared)

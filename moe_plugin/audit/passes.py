@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 
 from moe_plugin.audit.isolation import patched
-from moe_plugin.audit.site import Site, Unmeasurable
+from moe_plugin.audit.site import OpaqueBlock, Site, Unmeasurable
 
 
 @dataclass(frozen=True)
@@ -29,23 +29,26 @@ class Block:
     """A MoE block with a fixed random input."""
 
     def __init__(self, site: Site, tokens: int, device: torch.device) -> None:
-        self.site, runner = site, site.runner
-        width = runner.moe_config.hidden_dim_unpadded
-        if runner.routed_input_transform is not None or runner.routed_output_transform is not None:
-            width = site.config.hidden_size  # the experts work in a latent space
-        x = torch.randn(tokens, width, generator=torch.Generator().manual_seed(0))
-        self.x = x.to(device, runner.moe_config.in_dtype)
-        if type(site.block).__module__.startswith("transformers"):
-            self.x = self.x[None]  # its blocks take [batch, tokens, hidden]
-        signature = inspect.signature(site.block.forward)
-        self.extra = {}
+        self.site = site
+        x = torch.randn(tokens, self._width(), generator=torch.Generator().manual_seed(0))
+        self.call = self._caller(x.to(device, site.runner.moe_config.in_dtype))
+
+    def _width(self) -> int:
+        experts_width = self.site.runner.moe_config.hidden_dim_unpadded  # may be a latent space's
+        return getattr(self.site.config, "hidden_size", experts_width)
+
+    def _caller(self, x: Tensor) -> Callable[[], Any]:
+        block, extra = self.site.block, {}
+        signature = inspect.signature(block.forward)
         if "input_ids" in signature.parameters:
-            self.extra["input_ids"] = torch.arange(tokens, device=device)
+            extra["input_ids"] = torch.arange(len(x), device=x.device)
         try:
-            signature.bind(self.x, **self.extra)
+            signature.bind(x, **extra)
         except TypeError:
-            name = type(site.block).__name__
-            raise Unmeasurable(f"{name} needs more than hidden states to run") from None
+            raise OpaqueBlock(f"{type(block).__name__} needs more than hidden states") from None
+        if type(block).__module__.startswith("transformers"):
+            x = x[None]  # its blocks take [batch, tokens, hidden]
+        return lambda: block(x.clone(), **extra)
 
     def trace(self, choose_logits: Callable[[Tensor], Tensor]) -> Trace:
         """Run the block for real, with the gate's logits replaced by `choose_logits(logits)`."""
@@ -78,7 +81,7 @@ class Block:
         ):
             self._call()
         if not {"hidden", "routed"} <= seen.keys():
-            raise Unmeasurable(f"{type(self.site.block).__name__} goes around vLLM's runner")
+            raise OpaqueBlock(f"{type(self.site.block).__name__} goes around vLLM's runner")
         return Trace(**seen)
 
     def replay(self, trace: Trace, routed: float = 0.0, shared: float = 0.0) -> Tensor:
@@ -99,6 +102,24 @@ class Block:
         return output
 
     def _call(self) -> Tensor:
-        output = self.site.block(self.x.clone(), **self.extra)
+        output = self.call()
         output = output[0] if isinstance(output, tuple) else output
+        if not isinstance(output, Tensor):
+            raise OpaqueBlock(f"{type(self.site.block).__name__} leaves its output unfinished")
         return output.flatten(0, -2).double()
+
+
+class BareLayer(Block):
+    """vLLM's layer without the block around it."""
+
+    def _width(self) -> int:
+        runner = self.site.runner
+        projects = runner.routed_input_transform is not None
+        return super()._width() if projects else runner.moe_config.hidden_dim_unpadded
+
+    def _caller(self, x: Tensor) -> Callable[[], Any]:
+        runner = self.site.runner
+        moe = runner.moe_config
+        x = x[: len(x) // moe.sp_size]
+        logits = x.new_zeros(len(x), moe.num_logical_experts, dtype=moe.router_logits_dtype)
+        return lambda: runner(x.clone(), logits)

@@ -36,11 +36,9 @@ def install() -> None:
     register_module_module_registration_hook(_on_child)
 
 
-def layer_reports() -> list[dict[str, Any]]:
-    return [
-        {"layer": name, **asdict(parts), **asdict(finding), "audit_seconds": round(seconds, 4)}
-        for name, parts, finding, seconds in _reports.values()
-    ]
+def report_of(layer: nn.Module) -> dict[str, Any]:
+    name, parts, finding, seconds = _reports[layer]
+    return {"layer": name, **asdict(parts), **asdict(finding), "audit_seconds": round(seconds, 4)}
 
 
 def worker_status(worker: Any) -> dict[str, Any]:
@@ -50,7 +48,7 @@ def worker_status(worker: Any) -> dict[str, Any]:
         "pipeline_rank": get_pp_group().rank_in_group,
         "tensor_rank": get_tp_group().rank_in_group,
         "rank": worker.rank,
-        "layers": layer_reports(),
+        "layers": [report_of(layer) for layer in _reports],
     }
 
 
@@ -92,6 +90,9 @@ def _run(site: Site) -> None:
     finding = audit(site, thorough=_is_first(site, kind), may_repair=not captured)
     if earlier is not None and (earlier.verdict, finding.verdict) == ("repaired", "ok"):
         finding = replace(finding, verdict="repaired", detail=earlier.detail)
+    if captured and finding.verdict == "refused":
+        advice = "No repair reaches CUDA graphs already captured: restart with these weights."
+        finding = replace(finding, detail=f"{finding.detail} {advice}")
     parts = parts_of(site)
     _reports[runner] = (runner.layer_name, parts, finding, time.perf_counter() - started)
 

@@ -13,7 +13,7 @@ from moe_plugin.audit.factor import FactorError
 from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import BATCH_TOKENS, DECODE_TOKENS, Measurement, measure
 from moe_plugin.audit.repairs import repair
-from moe_plugin.audit.report import Finding
+from moe_plugin.audit.report import Finding, Verdict
 from moe_plugin.audit.site import Site, Unmeasurable
 from moe_plugin.log import logger
 
@@ -52,7 +52,9 @@ def audit(site: Site, *, thorough: bool = True, may_repair: bool = True) -> Find
     if half_precision or measured is None:
         return Finding("refused", expected.factor, factor, f"{half_precision}. {USE_BFLOAT16}")
     if _right(expected, measured):
-        return Finding("repaired" if mended else "ok", expected.factor, factor, "; ".join(mended))
+        verdict: Verdict = "repaired" if mended else "unverified" if measured.opaque else "ok"
+        notes = [*mended, _only_layer(measured)] if measured.opaque else mended
+        return Finding(verdict, expected.factor, factor, "; ".join(notes))
     if doubt := _doubt(site, expected, measured):
         return Finding("unverified", expected.factor, factor, doubt)
     return Finding("refused", expected.factor, factor, _cause(site, expected, measured))
@@ -77,12 +79,19 @@ def _doubt(site: Site, expected: Expectation, measured: Measurement) -> str | No
         return None
     if not expected.named:
         return "the block scales its output, and the config names no factor that we know"
-    if same(measured.factor, 1.0) and given_factor(site) == 1.0 and used_outside_block(site):
-        return "the model applies the factor outside the MoE block, where probes do not reach"
+    if same(measured.factor, 1.0) and given_factor(site) == 1.0:
+        if measured.opaque:
+            return _only_layer(measured)
+        if used_outside_block(site):
+            return "the model applies the factor outside the MoE block, where probes do not reach"
     powers = (expected.factor**power for power in (-1, 0, 1, 2))
     if expected.routing is None and not any(same(measured.factor, power) for power in powers):
         return "the model's own routing scales its weights in a way that we do not know"
     return None
+
+
+def _only_layer(measured: Measurement) -> str:
+    return f"only vLLM's layer was measured, because {measured.opaque}"
 
 
 def _cause(site: Site, expected: Expectation, measured: Measurement) -> str:

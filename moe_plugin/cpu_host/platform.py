@@ -24,12 +24,13 @@ class CpuHostPlatform(CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode
+        from vllm.config import CompilationMode, CUDAGraphMode
         from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
         if is_runtime_default(compilation.mode):
             compilation.mode = CompilationMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False  # interpreted kernels never compile
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
             vllm_config.cache_config.kv_cache_memory_bytes = KV_CACHE_BYTES
@@ -42,6 +43,8 @@ class CpuHostPlatform(CpuPlatform):
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.distributed_executor_backend = executor
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+        if vllm_config.parallel_config.data_parallel_size > 1:
+            os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")  # ranks may share a memory node
         vllm_config.compilation_config.custom_ops = ["none"]  # each op's PyTorch form
 
     @classmethod

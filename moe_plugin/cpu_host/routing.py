@@ -44,15 +44,18 @@ def topk_softplus_sqrt(
     renormalize: bool,
     factor: float,
     bias: Tensor | None,
-    _token_ids: Tensor | None,
+    token_ids: Tensor | None,
     hash_table: Tensor | None,
     padding: Tensor | None,
     image_bias: Tensor | None,
     _image_sentinel: int,
 ) -> None:
-    if hash_table is not None or image_bias is not None:
-        raise NotImplementedError("the CPU host cannot route by token id")
-    _route(weights, ids, softplus(logits.float()).sqrt(), renormalize, bias, factor, padding)
+    if image_bias is not None:
+        raise NotImplementedError("the CPU host cannot route image tokens")
+    scores = softplus(logits.float()).sqrt()
+    if hash_table is not None:  # a bias that no score can outweigh leaves only the table's choice
+        bias = torch.zeros_like(scores).scatter(1, hash_table[token_ids].long(), torch.inf)
+    _route(weights, ids, scores, renormalize, bias, factor, padding)
 
 
 def _route(

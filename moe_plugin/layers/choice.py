@@ -1,11 +1,12 @@
 """Who computes a layer's experts: our kernels or vLLM's. Decided here and nowhere else."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
@@ -14,8 +15,9 @@ from moe_kernels import Experts, shapes
 from moe_kernels.config import ACTIVATIONS
 from moe_plugin import settings
 from moe_plugin.layers import formats
-from moe_plugin.layers.device import trial
+from moe_plugin.layers.device import current_device, trial
 from moe_plugin.layers.routers import RoutingKind, routing_of
+from moe_plugin.tune import store
 
 ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 INTERPRETED_TRIAL_TOKENS = 20  # past the decode path; the interpreter has no variants to compile
@@ -26,6 +28,7 @@ class Choice:
     ours: bool
     reason: str
     tuning: str | None = None
+    vllm_token_ranges: tuple[tuple[int, int], ...] = ()  # inclusive
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,29 @@ def choose_experts(layer: Any, method: Any) -> Choice:
         return Choice(False, "our kernels do not compute this weight format")
     if feature := _missing_feature(layer, method):
         return Choice(False, f"our kernels lack {feature}")
-    if settings.cpu_host():
+    if not (settings.cpu_host() or current_platform.is_cuda()):
+        return Choice(False, "our kernels are for NVIDIA GPUs")
+    kind = _kind(layer, method, weight_format)
+    tuned = _tuned(kind, layer.top_k)
+    if tuned is not None:
+        if not tuned.ours_faster:
+            return Choice(False, "moe-plugin tune measured vLLM's faster")
+        reason = "moe-plugin tune measured ours faster"
+    elif settings.cpu_host():
         reason = "the CPU host"
-    elif not (current_platform.is_cuda() and current_platform.is_device_capability(90)):
-        return Choice(False, "ours have not been measured faster on this device")
+    elif not current_platform.is_device_capability(90):
+        return Choice(False, "ours have not been measured faster on this GPU")
     elif weight_format != "fp8_block":
         return Choice(False, f"ours have not been measured faster for {weight_format} weights")
     else:
         reason = "block FP8 on Hopper"
-    failure = _try_experts(_kind(layer, method, weight_format))
-    return Choice(False, failure) if failure else Choice(True, reason)
+    choice = Choice(True, reason)
+    if tuned is not None:
+        ranges = ", ".join(f"{first} to {last}" for first, last in tuned.vllm_triton_faster)
+        reason += f", but vLLM's Triton experts at {ranges} tokens" if ranges else ""
+        choice = Choice(True, reason, tuned.tuning, tuned.vllm_triton_faster)
+    failure = _try_experts(kind, choice.tuning)
+    return Choice(False, failure) if failure else choice
 
 
 def numerics(block_scaled: bool) -> dict[str, Any]:
@@ -81,8 +97,12 @@ def _missing_feature(layer: Any, method: Any) -> str | None:
     moe, block = layer.moe_config, formats.block_shape(method)
     parallel, activation = moe.moe_parallel_config, moe.activation.value
     backend = parallel.all2all_backend
+    config = get_current_vllm_config()
+    model_type = config.model_config.hf_text_config.model_type if config.model_config else ""
     used = {
         "LoRA": moe.is_lora_enabled,
+        "a norm on each expert's output": model_type.startswith("ergo"),
+        "the weight layout that --monokernel reads": config.kernel_config.monokernel,
         "expert biases": moe.has_bias,
         f"the {activation} activation": activation not in ACTIVATIONS,
         "SwiGLU's alpha and beta": moe.swiglu_alpha not in (None, 1) or bool(moe.swiglu_beta),
@@ -121,12 +141,26 @@ def _kind(layer: Any, method: Any, weight_format: str) -> LayerKind:
     )
 
 
+def _tuned(kind: LayerKind, top_k: int) -> store.Tuned | None:
+    if kind.batched or envs.VLLM_BATCH_INVARIANT:  # not tuned for; tiles must not follow the batch
+        return None
+    return store.lookup(
+        format=kind.format,
+        num_experts=kind.num_experts,
+        num_local=kind.num_local,
+        hidden=kind.hidden,
+        intermediate=kind.intermediate,
+        top_k=top_k,
+        device=current_device(),
+    )
+
+
 @functools.cache
-def _try_experts(kind: LayerKind) -> str | None:
+def _try_experts(kind: LayerKind, tuning: str | None) -> str | None:
     """The trial also compiles every variant that a request can reach."""
 
     def verify(device: torch.device) -> None:
-        experts = _example(kind, device)
+        experts = replace(_example(kind, device), tuning=tuning)
         tokens = kind.max_tokens if device.type == "cuda" else INTERPRETED_TRIAL_TOKENS
         if kind.batched:
             moe_kernels.verify_batched(experts, dtype=kind.dtype, capacity=tokens)

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moe_kernels import runs_triton
-from moe_plugin.log import logger
+from moe_plugin.log import logger, summary
 
 
 def current_device() -> torch.device:
@@ -35,6 +35,5 @@ def trial(what: str, verify: Callable[[torch.device], None]) -> str | None:
             verify(device)
     except Exception as error:
         logger.warning("moe-plugin: our %s failed here; vLLM's will serve", what, exc_info=True)
-        summary = str(error).strip().partition("\n")[0]
-        return f"our {what} failed on this device: {type(error).__name__}: {summary}"
+        return f"our {what} failed on this device: {summary(error)}"
     return None

@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
+from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 import moe_kernels
 from moe_kernels import Experts
@@ -45,6 +47,7 @@ class PluginExperts(mk.FusedMoEExpertsModular):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fields = numerics(self.block_shape is not None)
+        self.vllm_token_ranges: tuple[tuple[int, int], ...] = ()
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
@@ -62,6 +65,11 @@ class PluginExperts(mk.FusedMoEExpertsModular):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.fields["tuning"] = layer.choice.tuning
+        self.vllm_token_ranges = layer.choice.vllm_token_ranges
+
+    def computes(self, tokens: int) -> bool:
+        """False where tuning found vLLM's Triton experts, which read the same weights, faster."""
+        return not any(first <= tokens <= last for first, last in self.vllm_token_ranges)
 
     def weights(self, w13: Tensor, w2: Tensor, expert_map: Tensor | None) -> Experts:
         return library_experts(self, w13, w2, expert_map=expert_map, **self.fields)
@@ -72,22 +80,38 @@ class PluginExperts(mk.FusedMoEExpertsModular):
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
         return TopKWeightAndReduceNoOP()
 
-    def apply(
-        self,
-        output: Tensor,
-        hidden_states: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        expert_map: Tensor | None,
-        a1q_scale: Tensor | None,
-        **_: Any,
-    ) -> None:
-        experts = self.weights(w1, w2, expert_map)
+    def apply(self, **call: Any) -> None:
+        """vLLM passes every argument by name."""
+        x = call["hidden_states"]
+        if not self.computes(len(x)):
+            self._apply_vllm_triton(call)
+            return
         moe_kernels.fused_experts(
-            hidden_states, topk_weights, topk_ids, experts, x_scale=a1q_scale, out=output
+            x,
+            call["topk_weights"],
+            call["topk_ids"],
+            self.weights(call["w1"], call["w2"], call["expert_map"]),
+            x_scale=call["a1q_scale"],
+            out=call["output"],
         )
+
+    def _apply_vllm_triton(self, call: dict[str, Any]) -> None:
+        stock, x, output = (
+            TritonExperts(self.moe_config, self.quant_config),
+            call["hidden_states"],
+            call["output"],
+        )
+        if self.expects_unquantized_inputs:
+            call["hidden_states"], call["a1q_scale"] = moe_kernel_quantize_input(
+                x, self.a1_scale, self.quant_dtype, self.per_act_token_quant, self.block_shape
+            )
+        # Not from vLLM's workspace, which is locked at the size that the largest batch needed.
+        local, *sizes, top_k = stock.moe_problem_size(x, call["w1"], call["w2"], call["topk_ids"])
+        shapes = stock.workspace_shapes(
+            *sizes, top_k, call["global_num_experts"], local, None, call["activation"]
+        )
+        call["workspace13"], call["workspace2"] = map(output.new_empty, shapes[:2])
+        stock.apply(**call)
 
 
 class PluginBatchedExperts(PluginExperts):
@@ -111,17 +135,9 @@ class PluginBatchedExperts(PluginExperts):
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
         return TopKWeightAndReduceDelegate()
 
-    def apply(  # type: ignore[override]
-        self,
-        output: Tensor,
-        hidden_states: Tensor,
-        w1: Tensor,
-        w2: Tensor,
-        a1q_scale: Tensor | None,
-        expert_tokens_meta: mk.ExpertTokensMetadata,
-        **_: Any,
-    ) -> None:
-        counts = expert_tokens_meta.expert_num_tokens[: len(w1)]
+    def apply(self, **call: Any) -> None:
+        experts = self.weights(call["w1"], call["w2"], None)
+        counts = call["expert_tokens_meta"].expert_num_tokens[: experts.num_local]
         moe_kernels.batched_experts(
-            hidden_states, counts, self.weights(w1, w2, None), x_scale=a1q_scale, out=output
+            call["hidden_states"], counts, experts, x_scale=call["a1q_scale"], out=call["output"]
         )

@@ -27,8 +27,7 @@ class PluginMoERunner(MoERunner):
         if self.routed_scaling_factor is None:  # type: ignore[has-type]
             self.routed_scaling_factor = 1.0  # null in config.json
 
-    @property
-    def fuses_routing(self) -> bool:
+    def fuses_routing(self, tokens: int) -> bool:
         router, kernel = self.router, self._quant_method.moe_kernel
         return (
             isinstance(router, PluginRouter)
@@ -38,6 +37,7 @@ class PluginMoERunner(MoERunner):
             and router._routing_replay_out is None
             and kernel is not None
             and isinstance(kernel.fused_experts, PluginExperts)
+            and kernel.fused_experts.computes(tokens)
             and isinstance(kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular)
             and not self.moe_config.moe_parallel_config.use_all2all_kernels
         )
@@ -51,7 +51,7 @@ class PluginMoERunner(MoERunner):
         shared_experts_overlapping: bool = False,
         hidden_states_scale: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor]:
-        if not self.fuses_routing:
+        if not self.fuses_routing(len(hidden_states)):
             return super()._apply_quant_method(
                 hidden_states,
                 router_logits,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 320
@@ -75,6 +76,31 @@ def make_checkpoint(folder: Path, family: str, **overrides) -> Path:
 def edit_config(folder: Path, **changes) -> None:
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder: Path, change) -> None:
+    """Store `change(name, tensor)` for each tensor, or drop it if that is None."""
+    path = folder / "model.safetensors"
+    changed = {name: change(name, tensor.clone()) for name, tensor in load_file(path).items()}
+    save_file({n: t.contiguous() for n, t in changed.items() if t is not None}, path, {"format": "pt"})
+
+
+def add_draft_layer(folder: Path) -> None:
+    """Give a two-layer DeepSeek checkpoint an MTP layer, made from its last layer."""
+    path = folder / "model.safetensors"
+    tensors = load_file(path)
+    norm, hidden = tensors["model.norm.weight"], COMMON["hidden_size"]
+    draft = {name.split(".", 3)[3]: t for name, t in tensors.items() if ".layers.1." in name} | {
+        "enorm.weight": norm,
+        "hnorm.weight": norm,
+        "eh_proj.weight": torch.eye(hidden, 2 * hidden),
+        "embed_tokens.weight": tensors["model.embed_tokens.weight"],
+        "shared_head.norm.weight": norm,
+        "shared_head.head.weight": tensors["lm_head.weight"],
+    }
+    tensors |= {f"model.layers.2.{name}": tensor.clone() for name, tensor in draft.items()}
+    save_file(tensors, path, {"format": "pt"})
+    edit_config(folder, num_nextn_predict_layers=1)
 
 
 def reference_logprobs(folder: Path, tokens=PROMPT, **overrides) -> torch.Tensor:

@@ -113,6 +113,9 @@ def _run(command, environment, log_path):
     sys.argv = command
     from vllm.entrypoints.cli.main import main
 
+    from moe_plugin.check.build import import_model
+
+    import_model(Path(command[2]))
     main()
 
 

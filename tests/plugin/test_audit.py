@@ -1,0 +1,292 @@
+"""The audit catches a factor dropped or doubled anywhere, passes right models, and leaves no trace."""
+
+import gc
+import logging
+
+import pytest
+import torch
+from torch import nn
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
+from vllm.v1.worker import workspace
+
+import moe_kernels
+from moe_plugin.audit import trigger
+from moe_plugin.audit.trigger import Refusal
+from moe_plugin.audit.verdict import audit
+from moe_plugin.log import logger
+from tests.support import monolithic
+from tests.support.toy import HIDDEN, Block
+
+SIGMOID = {"bias": True, "scoring_func": "sigmoid"}
+IN_ROUTER = SIGMOID | {"routed_scaling_factor": 2.5, "shared": True}
+IN_RUNNER = IN_ROUTER | {"routed_scale_mode": RoutedScaleMode.OUTPUT}
+MEASURED = {2.5: r"6\.2", 0.4: r"(1|0\.99)"}
+scale_modes = pytest.mark.parametrize("layer", [IN_ROUTER, IN_RUNNER], ids=["router", "runner"])
+faults = pytest.mark.parametrize("fault", [2.5, 0.4], ids=["doubled", "dropped"])
+
+
+def refusal(toy, block, measured):
+    pattern = rf"{block.experts.layer_name}: expected routed_scaling_factor 2.5, measured {measured}"
+    with pytest.raises(Refusal, match=pattern) as caught:
+        toy.load(block)
+    return str(caught.value)
+
+
+def scale_result(monkeypatch, target, name, fault, index=None):
+    real = getattr(target, name)
+
+    def faulty(*args, **kwargs):
+        result = real(*args, **kwargs)
+        if index is None:
+            return result * fault
+        return tuple(part * fault if i == index else part for i, part in enumerate(result))
+
+    monkeypatch.setattr(target, name, faulty)
+
+
+@scale_modes
+def test_a_right_layer_is_ok(toy, mode, layer):
+    block = toy.build(**layer)
+    report = toy.load(block)
+    assert (report["verdict"], report["expected_factor"]) == ("ok", 2.5)
+    assert report["measured_factor"] == pytest.approx(2.5, rel=0.003)
+    assert toy.error(block, scoring_func="sigmoid", routed_scaling_factor=2.5) < 0.02
+
+
+@scale_modes
+@faults
+def test_fault_in_the_router(toy, monkeypatch, layer, fault):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    block = toy.build(**layer)
+    scale_result(monkeypatch, block.experts.router, "_compute_routing", fault, index=0)
+    refusal(toy, block, MEASURED[fault])
+
+
+@scale_modes
+@faults
+def test_fault_in_our_fused_kernel(toy, monkeypatch, layer, fault):
+    scale_result(monkeypatch, moe_kernels, "fused_moe", fault)
+    refusal(toy, toy.build(**layer), MEASURED[fault])
+
+
+def test_fault_in_only_the_batch_path(toy, monkeypatch):
+    real = moe_kernels.fused_moe
+    monkeypatch.setattr(
+        moe_kernels, "fused_moe", lambda x, *a, **k: real(x, *a, **k) * (2.5 if len(x) > 16 else 1)
+    )
+    refusal(toy, toy.build(**IN_ROUTER), MEASURED[2.5])
+
+
+@scale_modes
+@faults
+def test_fault_wired_into_a_modular_kernel(toy, monkeypatch, layer, fault):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    block = toy.build(**layer)
+    scale_result(monkeypatch, block.experts.routed_experts.quant_method, "apply", fault)
+    refusal(toy, block, MEASURED[fault])
+
+
+def test_kernel_of_an_unknown_format_that_reads_the_factor(toy, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    block = toy.build(**IN_ROUTER)
+    method = block.experts.routed_experts.quant_method
+    real = method.apply
+    method.apply = lambda layer, **call: real(layer, **call).flip(1) * layer.routed_scaling_factor
+    refusal(toy, block, MEASURED[2.5])
+
+
+@scale_modes
+@faults
+def test_fault_in_the_runner(toy, mode, monkeypatch, layer, fault):
+    block = toy.build(**layer)
+    scale_result(monkeypatch, block.experts, "_maybe_apply_routed_scale_to_output", fault, index=1)
+    refusal(toy, block, MEASURED[fault])
+
+
+def scaling_block(factor):
+    class Scaling(Block):
+        def forward(self, x):
+            return super().forward(x) * factor
+
+    return Scaling
+
+
+@scale_modes
+@faults
+def test_fault_in_the_block(toy, mode, layer, fault):
+    message = refusal(toy, toy.build(cls=scaling_block(fault), **layer), MEASURED[fault])
+    assert "Scaling by" in message
+
+
+def test_a_block_that_never_applies_it_is_not_repaired_on_a_guess(toy, mode):
+    assert "--hf-overrides" in refusal(toy, toy.build(**SIGMOID), MEASURED[0.4])
+
+
+def test_a_block_that_scales_the_shared_experts_too(toy, mode):
+    block = toy.build(cls=scaling_block(2.5), shared=True, **SIGMOID)
+    assert "shared experts" in refusal(toy, block, r"2\.[45]")
+
+
+@pytest.mark.parametrize("layer", [SIGMOID, {"routed_scaling_factor": 2.5}], ids=["kept", "passed"])
+def test_a_block_that_applies_it_itself_starts_unrepaired(toy, mode, layer):
+    block = toy.build(cls=scaling_block(2.5), **layer)
+    assert toy.load(block)["verdict"] == "ok"
+    scoring_func = layer.get("scoring_func", "softmax")
+    assert toy.error(block, scoring_func=scoring_func, routed_scaling_factor=2.5) < 0.02
+
+
+def test_a_decoder_that_applies_it_itself_starts(toy):
+    class Decoder(nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.mlp = block
+
+        def forward(self, x):
+            return x + self.mlp(x) * self.mlp.config.routed_scaling_factor
+
+    decoder = Decoder(toy.build(**SIGMOID))
+    report = toy.load(decoder.mlp)
+    assert report["verdict"] == "unverified"
+    assert "outside the MoE block" in report["detail"]
+
+
+@scale_modes
+def test_tells_2_446_from_2_5(toy, mode, layer):
+    refusal(toy, toy.build(**layer | {"routed_scaling_factor": 2.446}), r"2\.4[45]")
+
+
+@pytest.mark.parametrize(
+    ("tamper", "measured"),
+    [
+        (lambda call: call | {"routed_scaling_factor": call["routed_scaling_factor"] ** 2}, r"6\.2"),
+        (lambda call: call | {"n_group": 1, "topk_group": 1}, ".*does not choose"),
+    ],
+    ids=["doubled", "ungrouped"],
+)
+def test_flashinfer_block_fp8(toy, monkeypatch, tamper, measured):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    layer = IN_ROUTER | {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
+    block = toy.build(**layer)
+    monolithic.use_flashinfer_fp8(block, monkeypatch)
+    assert toy.load(block)["verdict"] == "ok"
+    block = toy.build(**layer)
+    monolithic.use_flashinfer_fp8(block, monkeypatch, tamper)
+    refusal(toy, block, measured)
+
+
+def test_a_latent_layer_is_measured_through_its_projections(toy):
+    def latent(fault):
+        down, up = (nn.Linear(a, b, bias=False).bfloat16() for a, b in [(HIDDEN, 64), (64, HIDDEN)])
+        transforms = {"routed_input_transform": down, "routed_output_transform": up}
+        return toy.build(cls=scaling_block(fault), hidden_size=64, **transforms, **IN_RUNNER)
+
+    assert toy.load(latent(1.0))["verdict"] == "ok"
+    refusal(toy, latent(2.5), MEASURED[2.5])
+
+
+class Normed(Block):
+    def forward(self, x):
+        return nn.functional.rms_norm(super().forward(x), [HIDDEN])
+
+
+class NeedsMask(Block):
+    def forward(self, x, mask):
+        return super().forward(x) * mask
+
+
+@pytest.mark.parametrize("cls", [Normed, NeedsMask])
+def test_an_opaque_block_is_unverified_but_its_layer_is_still_checked(toy, cls):
+    report = toy.load(toy.build(cls=cls, **IN_ROUTER))
+    assert report["verdict"] == "unverified"
+    assert report["measured_factor"] == pytest.approx(2.5, rel=0.01)
+    assert toy.load(toy.build(cls=cls, routed_scaling_factor=2.5))["verdict"] == "repaired"
+    refusal(toy, toy.build(cls=cls, **IN_ROUTER | {"routed_scaling_factor": 6.25}), MEASURED[2.5])
+
+
+def test_experts_that_give_nothing_are_unverified(toy):
+    block = toy.build(**IN_ROUTER)
+    toy.load(block)
+    block.experts.routed_experts.w2_weight.zero_()
+    finding = audit(toy.site(block))
+    assert (finding.verdict, finding.measured_factor) == ("unverified", None)
+    assert "zero" in finding.detail
+
+
+def test_a_null_factor_is_one(toy, mode):
+    block = toy.build(None, **IN_RUNNER | {"routed_scaling_factor": None})
+    assert toy.load(block)["verdict"] == "ok"
+    assert toy.error(block, scoring_func="sigmoid") < 0.02
+
+
+def test_an_ambiguous_config_is_refused(toy):
+    block = toy.build(config={"routed_scaling_factor": 2.5, "route_scale": 16}, **IN_ROUTER)
+    with pytest.raises(Refusal, match="routed_scaling_factor=2.5 and route_scale=16"):
+        toy.load(block)
+
+
+def reload(toy, block):
+    with toy.current():
+        finalize_model_weights(block)
+    return trigger.report_of(block.experts)
+
+
+def test_a_reload_keeps_the_repair_and_a_new_fault_stops_the_worker(toy, monkeypatch):
+    block = toy.build(routed_scaling_factor=2.5)
+    toy.load(block)
+    assert reload(toy, block)["verdict"] == "repaired"
+    assert toy.error(block, routed_scaling_factor=2.5) < 0.02
+    scale_result(monkeypatch, moe_kernels, "fused_moe", 2.5)
+    with pytest.raises(SystemExit, match="measured 6.2"):
+        reload(toy, block)
+
+
+def test_no_repair_behind_a_captured_graph(toy, monkeypatch):
+    monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
+    block = toy.build(routed_scaling_factor=2.5)
+    with monkeypatch.context() as dummy_weights:
+        scale_result(dummy_weights, block.experts.routed_experts, "forward_modular", 0.0)
+        assert toy.load(block)["verdict"] == "unverified"
+    with pytest.raises(SystemExit, match="CUDA graphs"):
+        reload(toy, block)
+
+
+def test_leaves_no_trace(toy):
+    block = toy.build(**IN_RUNNER)
+    toy.load(block)
+    captured = []
+    block.experts.router.set_capture_fn(captured.append)
+
+    def snapshot():
+        gc.collect()
+        return (
+            [tensor.tolist() for tensor in block.state_dict().values()],
+            [sorted(vars(module)) for module in block.modules()],
+            torch.get_rng_state().tolist(),
+            workspace._manager,
+            sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
+        )
+
+    before = snapshot()
+    assert audit(toy.site(block)).verdict == "ok"
+    assert snapshot() == before
+    assert not captured
+
+
+def test_one_line_for_each_kind_of_layer(toy, caplog, monkeypatch):
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, logger.name)
+    model = nn.ModuleList([toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, has_bias=True)])
+    for block in model:
+        toy.load(block)
+    ours, theirs = (record.getMessage() for record in caplog.records)
+    assert "routing by moe-plugin" in ours and "experts by moe-plugin" in ours
+    assert "expected 2.5, measured 2.5: ok" in ours
+    assert "experts by CPUUnquantizedExperts (our kernels lack expert biases)" in theirs
+
+
+def test_experts_that_go_around_the_runner_are_unverified():
+    model = nn.Module()
+    model.experts = type("SomeMegaMoEExperts", (nn.Module,), {})()
+    assert trigger.report_of(model.experts)["verdict"] == "unverified"
