@@ -9,6 +9,7 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from moe_kernels import KernelMismatch
 Key = tuple[str | int, ...]
 Result = dict[str, Any]
 
-HANG_SECONDS = 300  # room for a peer's own compiler
+HANG_SECONDS = 180  # room for a peer's own compiler
 STOP_SECONDS = 40
 INTERRUPTED = 130
 
@@ -137,6 +138,7 @@ def supervise(job: Callable[[Journal], None], path: Path, deadline: float | None
 
 
 def _work(job: Callable[[Journal], None], path: Path) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops what it started
     try:
         job(Journal(path))
     except KeyboardInterrupt:

@@ -30,15 +30,16 @@ def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
         return journal.attempt((stage, *cell, repr(plan)), work, suspect=f"{cell[:2]} {plan}")
 
     plans = tiles.candidates(workload.problem, tokens, tiles.machine_of(workload.device))
-    rule, results, step = plans[0], {}, max(timing.cores(), 4)
-    for start in range(0, len(plans), step):
-        if results and time.time() > deadline:
+    rule, step = plans[0], max(timing.cores(), 4)
+    results = {rule: measure(rule)}
+    if "us" not in results[rule]:
+        return journal.record(("sweep", *cell), results[rule])
+    for start in range(1, len(plans), step):
+        if time.time() > deadline:
             break
         some = plans[start : start + step]
         timing.compile_together(partial(workload.ours(p, tokens), case.batches[0]) for p in some)
         results |= {plan: measure(plan) for plan in some}
-    if "us" not in results[rule]:
-        return journal.record(("sweep", *cell), results[rule])
 
     def times() -> dict[Plan, float]:
         return {plan: result["us"] for plan, result in results.items() if "us" in result}

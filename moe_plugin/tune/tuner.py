@@ -3,8 +3,8 @@
 import argparse
 import functools
 import itertools
+import logging
 import math
-import os
 import statistics
 import sys
 import tempfile
@@ -139,9 +139,9 @@ def _measure(
     spec: Spec, device: torch.device, counts: Sequence[int], deadline: float, journal: Journal
 ) -> None:
     settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     from moe_plugin.tune.vllm_layer import VllmLayer
 
+    logging.getLogger("vllm").setLevel(logging.ERROR)  # its advice would break up the progress bar
     workload = Workload(spec, device)
     cases = [Case(workload, tokens) for tokens in counts]
     layer = functools.cache(functools.partial(VllmLayer, workload))

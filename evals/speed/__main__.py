@@ -1,0 +1,13 @@
+"""`python -m evals.speed`. The process is set up before anything imports Triton."""
+
+import signal
+
+from evals.speed import bootstrap
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stops the worker, keeps results
+    bootstrap.prepare()
+
+    from evals.speed.cli import main
+
+    raise SystemExit(main())

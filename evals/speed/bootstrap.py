@@ -1,0 +1,45 @@
+"""Running from a clone that was never installed, and on a machine with no GPU."""
+
+import configparser
+import os
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+from moe_plugin import settings
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build" / "speed"
+INTERPRET = "MOE_KERNELS_INTERPRET"
+
+
+def prepare() -> None:
+    """For this process and all that it starts."""
+    if not any(metadata.distributions(name="moe-plugin")):
+        paths = [str(ROOT), str(ROOT / "kernels"), str(describe_package(BUILD / "site"))]
+        sys.path += paths
+        inherited = os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join([inherited, *paths] if inherited else paths)
+    settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
+
+    import torch
+
+    if settings.cpu_host() or not torch.cuda.is_available():
+        os.environ.update({"MOE_PLUGIN_CPU": "1", INTERPRET: "1"})
+        settings.enter_cpu_host()
+
+
+def describe_package(site: Path) -> Path:
+    """Write the metadata that an installer would, since vLLM finds plugins by entry point."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    folder = site / "moe_plugin.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
+    )
+    entry_points = configparser.ConfigParser()
+    entry_points.read_dict(project["entry-points"])
+    with (folder / "entry_points.txt").open("w") as file:
+        entry_points.write(file)
+    return site

@@ -1,0 +1,180 @@
+"""Time our kernels against every peer. With no GPU, the same flow runs at toy sizes.
+
+modes:
+  layers    the layer and routing benchmark (default)
+  serve     `vllm serve` with the plugin on and off
+  all       the GPU tests and every measurement; run it again to go on where it stopped
+  render    put the results in --out into docs/performance.md
+
+exit codes: 0 done; 1 done, but something of ours failed; 2 could not run; 3 out of time
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evals.errors import EvalError
+from evals.speed import bootstrap, models, peers, results, suite, tables
+from evals.speed.serving import Serving
+from evals.speed.steps import Session
+from moe_plugin import settings
+from moe_plugin.model_config import ConfigError
+from moe_plugin.tune import store
+from moe_plugin.tune.command import add_layer_arguments, positive
+from moe_plugin.tune.journal import Journal, WorkerError
+from moe_plugin.tune.spec import model_spec
+from moe_plugin.tune.workload import SKEWS
+
+STEPS = ("tests", "layers", "sweep", "tune", "serve")
+TESTS = [bootstrap.ROOT / "tests" / name for name in ("kernels", "gpu")]
+DOCS = bootstrap.ROOT / "docs" / "performance.md"
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m evals.speed",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+
+    def many(flag: str, help: str, **options: Any) -> None:
+        add(flag, nargs="+", help=help, **options)
+
+    add("mode", nargs="?", default="layers", choices=("layers", "serve", "all", "render"))
+    add("--out", type=Path, metavar="FILE", help="the JSON; the plot goes beside it")
+    many("--shapes", "names, or experts,hidden,shard,top_k[,local experts]", default=[])
+    many("--models", "hub names, folders or config.json files", default=[])
+    add_layer_arguments(parser)
+    many("--formats", "such as fp8_block, fp8_tensor+static or bf16+gelu")
+    many("--tokens", "token counts", type=positive)
+    many("--ops", "what to time", choices=suite.OPS)
+    many("--routing", "how tokens choose experts", choices=SKEWS, dest="draws")
+    many("--peers", "whom to time", choices=[*peers.LAYER, *peers.ROUTING, "none"], metavar="PEER")
+    add("--tuned", action="store_true", help="compare the rule's tiles with a sweep's")
+    many("--served", "the models to serve", choices=models.MODELS, default=list(models.MODELS))
+    add("--vllm-arguments", type=shlex.split, default=[], metavar="'...'", help="for the servers")
+    many("--steps", "the steps of `all`, in this order", choices=STEPS, default=STEPS)
+    many("--tests", "the tests of `all`", type=Path, default=TESTS, metavar="PATH")
+    add("--seconds", type=positive, help="stop after this long")
+    add("--work", type=Path, metavar="DIR", help="keep progress and logs here, and go on from them")
+    add("--retry", action="store_true", help="attempt again what failed or was missing")
+    add("--processes", type=positive, metavar="N", help="how many layers compile at once")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        return render(arguments.out) if arguments.mode == "render" else run(arguments)
+    except (EvalError, ConfigError, WorkerError, OSError) as error:
+        print(f"evals.speed: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def run(arguments: argparse.Namespace) -> int:
+    toy, everything = settings.cpu_host(), arguments.mode == "all"
+    device = torch.device("cpu" if toy else "cuda:0")
+    machine, name = results.describe(device), store.slug(store.device_name(device))
+    home = bootstrap.ROOT / "evals" / "results" if everything and not toy else bootstrap.BUILD
+    out = arguments.out or home / f"speed-{name}.json"
+    work = arguments.work or (bootstrap.BUILD if everything else None)
+    deadline = arguments.seconds and time.time() + arguments.seconds
+
+    with contextlib.nullcontext(work) if work else tempfile.TemporaryDirectory() as root:
+        # Figures from another GPU or other kernels are never taken up.
+        folder = Path(root, f"{name}-{store.kernels_digest()}").resolve()
+        session = Session(device, folder, out, deadline, arguments.processes)
+        steps = plan(arguments, session, toy)
+        print(machine["gpu"], flush=True)
+        if arguments.retry:
+            Journal(session.journal).forget_failures()
+        results.save(out, machine, Journal(session.journal))  # a bad path fails before the work
+        try:
+            finished = all(step() for step in steps)
+        finally:
+            report = results.save(out, machine, Journal(session.journal))
+
+    print(tables.markdown(report), f"Wrote {out}", sep="\n\n")
+    draw(report, out)
+    if not finished:
+        print("Out of time. " + ("Run it again to go on." if work else "With --work it can go on."))
+        return 3
+    return int(any(results.our_failures(report)))
+
+
+def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Callable[[], bool]]:
+    def sized(jobs: Sequence[suite.Job]) -> list[suite.Job]:
+        given = {name: getattr(arguments, name) for name in ("tokens", "ops", "draws", "peers")}
+        changes = {name: value for name, value in given.items() if value}
+        jobs = [dataclasses.replace(job, **changes) for job in jobs]
+        return [suite.toy(job) if toy else job for job in jobs]
+
+    def swept(jobs: Sequence[suite.Job], **changes: Any) -> list[suite.Job]:
+        return [dataclasses.replace(job, tuned=True, **changes) for job in jobs]
+
+    chosen = chosen_jobs(arguments)
+    timed = sized(chosen or suite.standard() + suite.longest() + suite.other_formats())
+    sweeps = swept(sized(chosen or suite.held_out() + suite.standard()), ops=())
+    serving = Serving(arguments.served, session.folder, toy, arguments.vllm_arguments)
+    steps = {
+        "tests": lambda: session.test(arguments.tests),
+        "layers": lambda: session.measure(timed),
+        "sweep": lambda: session.measure(sweeps),
+        "tune": lambda: session.tune(timed[0]),
+        "serve": lambda: session.run(serving),
+    }
+    if arguments.mode == "all":
+        return [steps[name] for name in arguments.steps]
+    if arguments.mode == "layers" and arguments.tuned:
+        return [lambda: session.measure(swept(sized(chosen or suite.held_out())))]
+    return [steps[arguments.mode]]
+
+
+def chosen_jobs(arguments: argparse.Namespace) -> list[suite.Job]:
+    """Each shape and model in each format. Empty if the arguments name none of the three."""
+    if not (arguments.shapes or arguments.models or arguments.formats):
+        return []
+    named = [suite.named_spec(text) for text in arguments.shapes]
+    if not named and not arguments.models:
+        named = [job.spec for job in suite.standard()]
+    split = arguments.tensor_parallel_size, arguments.enable_expert_parallel
+    jobs = []
+    for index, name in enumerate(arguments.formats or [None]):
+        specs = [dataclasses.replace(spec, format=name or spec.format) for spec in named]
+        specs += [model_spec(model, *split, name) for model in arguments.models]
+        jobs += [suite.Job(spec, ops=["layer"] if index else suite.OPS) for spec in specs]
+    return jobs
+
+
+def render(path: Path | None) -> int:
+    if path is None:
+        raise EvalError("render needs the results, as --out FILE")
+    try:
+        tables.update_docs(DOCS, json.loads(path.read_bytes()))
+    except (ValueError, LookupError, TypeError) as error:
+        raise EvalError(f"{path} is not a results file: {error!r}") from error
+    print(f"Updated {DOCS}")
+    return 0
+
+
+def draw(report: results.Report, out: Path) -> None:
+    try:
+        from evals.speed.plot import plot
+    except ImportError as error:
+        print(f"No plot: {error}")
+        return
+    if path := plot(report, out.with_suffix(".png")):
+        print(f"Wrote {path}")

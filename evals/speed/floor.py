@@ -1,0 +1,67 @@
+"""The least that a cell must move and compute, and how fast this machine does each."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from moe_kernels import fp8
+from moe_plugin.tune import timing
+from moe_plugin.tune.journal import Result
+from moe_plugin.tune.workload import Case, weight_bytes
+
+
+def demand(case: Case) -> Result:
+    """Per call, over the very batches that are timed. `unit` names a key of `CEILINGS`."""
+    first, top_k = case.batches[0], case.workload.routing.top_k
+    if case.op == "routing":  # a float32 weight and an int32 id for each choice
+        return {"bytes": first.logits.nbytes + 8 * top_k * case.tokens, "operations": 0}
+    experts = case.workload.copies[0]
+    chosen = [case.ids(batch.logits)[case.local(batch.logits)] for batch in case.batches]
+    distinct = sum(len(ids.unique()) for ids in chosen) / len(chosen)
+    pairs = sum(len(ids) for ids in chosen) / len(chosen)
+    traffic = 2 * first.x.nbytes + first.logits.nbytes
+    return {
+        "bytes": distinct * weight_bytes(experts) / experts.num_local + traffic,
+        "operations": pairs * 2 * 3 * experts.hidden * experts.intermediate,
+        "unit": "fp8_per_us" if experts.quantized else "bf16_per_us",
+    }
+
+
+def floor_us(needs: Result, ceilings: dict[str, float]) -> float | None:
+    """None if the demand or a ceiling that it needs could not be measured."""
+    try:
+        computing = needs["operations"] and needs["operations"] / ceilings[needs["unit"]]
+        return max(needs["bytes"] / ceilings["bytes_per_us"], computing)
+    except KeyError:
+        return None
+
+
+def _bandwidth(device: torch.device) -> float:
+    """The better of copying, with reads and writes both counted, and only reading."""
+    source = torch.randn(2**28 if device.type == "cuda" else 2**18, device=device)
+    target = torch.empty_like(source)
+    copying = 2 * source.nbytes / _microseconds(partial(target.copy_, source), device)
+    return max(copying, source.nbytes / _microseconds(source.sum, device))
+
+
+def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
+    size = 8192 if device.type == "cuda" else 64
+    left, right = torch.randn(2, size, size, device=device).to(dtype)
+    product = partial(torch.mm, left, right.T)
+    if dtype == fp8.E4M3:
+        one = torch.ones((), device=device)
+        options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+        product = partial(torch._scaled_mm, left, right.T, one, one, **options)  # type: ignore[arg-type]
+    return 2 * size**3 / _microseconds(product, device)
+
+
+def _microseconds(call: timing.Call, device: torch.device) -> float:
+    return timing.time_calls([call] * 2, graph=device.type == "cuda")[0]
+
+
+CEILINGS: dict[str, Callable[[torch.device], float]] = {
+    "bytes_per_us": _bandwidth,
+    "fp8_per_us": partial(_matrix_rate, fp8.E4M3),
+    "bf16_per_us": partial(_matrix_rate, torch.bfloat16),
+}

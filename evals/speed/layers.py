@@ -1,0 +1,68 @@
+"""The worker that measures jobs: each cell's contenders side by side, then the sweep if asked."""
+
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from evals.speed import floor, peers
+from evals.speed.suite import Job
+from moe_kernels import tiles
+from moe_plugin.tune import timing
+from moe_plugin.tune.journal import Journal, Result
+from moe_plugin.tune.sweep import sweep
+from moe_plugin.tune.workload import Case, Workload
+
+
+def measure(
+    jobs: Sequence[Job], device: torch.device, save: Callable[[Journal], object], journal: Journal
+) -> None:
+    """`save` is called whenever there is a new cell."""
+    for name, ceiling in floor.CEILINGS.items():
+        journal.attempt(("ceiling", name), lambda rate=ceiling: {"rate": rate(device)})  # type: ignore[misc]
+    for job in jobs:
+        print(f"Measuring {job.spec.name}, {job.spec.format}", flush=True)
+        _run(job, Workload(job.spec, device), journal, save)
+        gc.collect()  # a workload and its peers refer to each other, and hold gigabytes
+
+
+def rehearse(job: Job, device: torch.device, journal: Journal) -> None:
+    """Run everything once and keep no figure, to fill the compilers' caches on disk."""
+    _run(job, Workload(job.spec, device, rehearsal=True), journal, lambda _: None)
+
+
+def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal], object]) -> None:
+    spec = job.spec
+    peer = functools.cache(partial(peers.make, workload=workload))
+
+    @functools.cache
+    def compile_ours() -> None:
+        run = workload.ours()
+        timing.compile_together(partial(run, Case(workload, n).batches[0]) for n in job.tokens)
+
+    def contend(name: str, case: Case) -> Result:
+        if name == "floor":
+            return floor.demand(case)
+        if name != "ours":
+            return peer(name)(case)
+        if case.op == "routing":
+            return case.measure(workload.our_routing(), ours=True)
+        compile_ours()
+        return case.measure(workload.ours(), ours=True)
+
+    for op, draw, tokens in job.cells():
+        if workload.rehearsal and draw != job.draws[0]:
+            continue
+        case, known = Case(workload, tokens, draw, op), len(journal.results)
+        for name in ("floor", "ours", *peers.applicable(op, spec, job.peers)):
+            key = ("cell", op, spec.format, spec.name, draw, tokens, name)
+            # Few tokens and many take other kernels, so a crash in one says little of the other.
+            suspect = f"{name} {op} {spec.name} {spec.format} {tokens <= tiles.DECODE_TOKENS}"
+            journal.attempt(key, partial(contend, name, case), suspect)
+        if len(journal.results) > known:
+            save(journal)
+    for tokens in job.tokens if job.tuned else ():
+        sweep(Case(workload, tokens), journal)
+        save(journal)

@@ -1,0 +1,99 @@
+"""The results file, made from a journal, and the scores that follow from it."""
+
+import itertools
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evals.speed.floor import floor_us
+from moe_plugin.tune import store
+from moe_plugin.tune.journal import Journal, Result
+
+NO_GPU = "NOT A GPU: toy sizes in Triton's interpreter, whose times mean nothing"
+PACKAGES = ("moe-plugin", "torch", "triton", "vllm", "flashinfer-python")
+CELL = ("op", "format", "shape", "routing", "tokens")
+PEER_FACTOR = 2
+FLOOR_SHARE = 0.9
+
+Report = dict[str, Any]
+
+
+def describe(device: torch.device) -> Report:
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
+    versions = {name: found and found.version for name, found in installed.items()}
+    versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
+    return {
+        "gpu": store.device_name(device) if device.type == "cuda" else NO_GPU,
+        "versions": versions | {"kernels": store.kernels_digest()},
+    }
+
+
+def save(path: Path, machine: Report, journal: Journal) -> Report:
+    def rows(kind: str, *names: str) -> list[Result]:
+        found = [(key[1:], result) for key, result in journal.results.items() if key[0] == kind]
+        return [dict(zip(names, key, strict=True)) | result for key, result in found]
+
+    ceilings = {row["name"]: row["rate"] for row in rows("ceiling", "name") if "rate" in row}
+    cells: dict[tuple[Any, ...], dict[str, Result]] = {}
+    for (kind, *place), result in journal.results.items():
+        if kind == "cell":
+            cells.setdefault(tuple(place[:-1]), {})[str(place[-1])] = result
+    report = machine | {
+        "ceilings": ceilings,
+        "cells": [_cell(key, found, ceilings) for key, found in cells.items() if "ours" in found],
+        "sweeps": rows("sweep", "format", "shape", "tokens"),
+        "tests": rows("tests", "file"),
+        "tune": rows("tune", "shape"),
+        "serving": rows("serving", "model", "start"),
+    }
+    store.write_json(path, report)
+    return report
+
+
+def fastest_peer(cell: Result) -> tuple[str, float] | None:
+    return min(cell["peers_us"].items(), key=lambda peer: peer[1], default=None)
+
+
+def speed_up(cell: Result) -> float | None:
+    peer = fastest_peer(cell)
+    return peer[1] / cell["ours_us"] if peer and cell["ours_us"] else None
+
+
+def score(cell: Result) -> float | None:
+    """1 at twice the fastest peer's speed, or at 90% of the floor's where that is less."""
+    peer = fastest_peer(cell)
+    if not (cell["op"] == "layer" and peer and cell["ours_us"] and cell["floor_us"]):
+        return None
+    return min(1, max(peer[1] / PEER_FACTOR, cell["floor_us"] / FLOOR_SHARE) / cell["ours_us"])
+
+
+def our_failures(report: Report) -> Iterator[str]:
+    """What went wrong on our side, a line for each. A peer's failure is not among them."""
+    for cell in report["cells"]:
+        if error := cell["errors"].get("ours"):
+            yield f"{', '.join(str(cell[name]) for name in CELL)}: {error}"
+    names = ("file", "model", "start", "format", "shape", "tokens")
+    for row in itertools.chain(*(report[kind] for kind in ("sweeps", "tests", "tune", "serving"))):
+        if "error" in row:
+            yield f"{', '.join(str(row[name]) for name in names if name in row)}: {row['error']}"
+
+
+def _cell(key: tuple[Any, ...], found: dict[str, Result], ceilings: dict[str, float]) -> Result:
+    def field(name: str) -> dict[str, Any]:
+        return {who: result[name] for who, result in found.items() if result.get(name) is not None}
+
+    times = field("us")
+    return dict(zip(CELL, key, strict=True)) | {
+        "ours_us": times.pop("ours", None),
+        "peers_us": times,
+        "floor_us": floor_us(found.get("floor", {}), ceilings),
+        "workspace_bytes": field("workspace_bytes"),
+        "backends": field("backend"),
+        "tiles": field("tiles"),
+        "errors": field("error"),
+        "skipped": field("skipped"),
+    }

@@ -1,0 +1,109 @@
+"""Which cells a run measures."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evals.errors import EvalError
+from moe_kernels import Routing, fp8, shapes, tiles
+from moe_kernels.shapes import Shape
+from moe_plugin.tune.spec import Spec
+from moe_plugin.tune.workload import SKEWS
+
+# The rule for tiles was written with `shapes.SHAPES` in view, and without these.
+HELD_OUT = {
+    "glm-4.5-air": Shape(128, 4096, 1408, Routing(8, scoring_func="sigmoid"), biased=True),
+    "qwen3-235b-tp4": Shape(128, 4096, 384, Routing(8)),
+    "mixtral-8x7b-tp4": Shape(8, 4096, 3584, Routing(2)),
+}
+OTHER_FORMATS = (
+    "fp8_block64",
+    "fp8_block32",
+    "fp8_channel",
+    "fp8_tensor",
+    "fp8_tensor+static",
+    "bf16",
+    "fp16",
+    "fp8_block+clamp",
+    "bf16+gelu",
+)
+OTHER_SHAPE = "qwen3-30b-a3b"
+OTHER_TOKENS = (1, 16, 256, 4096)
+OPS = ("layer", "routing")
+TOY_TOKENS = (1, 20)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One layer's cells. With `tuned`, the rule's tiles are also compared with a sweep's."""
+
+    spec: Spec
+    tokens: Sequence[int] = shapes.TOKENS
+    ops: Sequence[str] = OPS
+    draws: Sequence[str] = tuple(SKEWS)
+    peers: Sequence[str] | None = None  # all that apply
+    tuned: bool = False
+
+    def cells(self) -> list[tuple[str, str, int]]:
+        """(op, draw, tokens). Skew says little about routing alone, or about a few tokens."""
+        return [
+            (op, draw, tokens)
+            for op in self.ops
+            for tokens in self.tokens
+            for draw in (self.draws if op == "layer" else self.draws[:1])
+            if draw == self.draws[0] or tokens > tiles.DECODE_TOKENS
+        ]
+
+
+def standard() -> list[Job]:
+    return [Job(Spec(name, shape)) for name, shape in shapes.SHAPES.items()]
+
+
+def other_formats() -> list[Job]:
+    specs = [Spec(OTHER_SHAPE, shapes.SHAPES[OTHER_SHAPE], name) for name in OTHER_FORMATS]
+    return [Job(spec, OTHER_TOKENS, ["layer"], ["uniform"]) for spec in specs]
+
+
+def longest() -> list[Job]:
+    """Shows whether time and memory still grow with the tokens, and no faster."""
+    spec = Spec(OTHER_SHAPE, shapes.SHAPES[OTHER_SHAPE])
+    return [Job(spec, [4 * shapes.TOKENS[-1]], ["layer"], ["uniform"], ["vllm-triton"])]
+
+
+def held_out() -> list[Job]:
+    return [Job(Spec(name, shape), ops=(), tuned=True) for name, shape in HELD_OUT.items()]
+
+
+def named_spec(text: str) -> Spec:
+    """A known name, or `experts,hidden,shard,top_k[,local experts]` with softmax routing."""
+    known = shapes.SHAPES | HELD_OUT
+    if text in known:
+        return Spec(text, known[text])
+    parts = text.split(",")
+    if len(parts) not in (4, 5) or not all(part.isdecimal() and int(part) for part in parts):
+        raise EvalError(
+            f"the shape is {text!r}; it needs experts,hidden,shard,top_k[,local experts] "
+            f"or one of {', '.join(known)}"
+        )
+    count, hidden, inner, top_k, local = [*map(int, parts), 0][:5]
+    if local > count:
+        raise EvalError(f"the shape {text} has more local experts than experts")
+    return Spec(text, Shape(count, hidden, inner, Routing(top_k), num_local=local or None))
+
+
+def toy(job: Job) -> Job:
+    """The same kind of layer, small enough for Triton's interpreter."""
+    shape, routing = job.spec.shape, job.spec.shape.routing
+    groups = min(routing.num_expert_group, 4)
+    routing = dataclasses.replace(
+        routing,
+        top_k=min(routing.top_k, 2),
+        num_expert_group=groups,
+        topk_group=fp8.cdiv(groups, 2),
+    )
+    small = Shape(4 * max(groups, 2), 128, 128, routing, shape.biased, shape.num_local and 4)
+    tokens = [tokens for tokens in job.tokens if tokens <= 64]
+    if job.tokens in (shapes.TOKENS, OTHER_TOKENS) or not tokens:
+        tokens = list(TOY_TOKENS)
+    spec = dataclasses.replace(job.spec, name=f"toy-{job.spec.name}", shape=small)
+    return dataclasses.replace(job, spec=spec, tokens=tokens)
