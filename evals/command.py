@@ -54,7 +54,7 @@ def make_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
     add(
         "--output",
         type=Path,
-        default=Path("eval-results", tool),
+        default=Path(".evals_cache", tool),
         metavar="DIR",
         help="for finished halves and server logs (default: %(default)s)",
     )

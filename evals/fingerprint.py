@@ -22,7 +22,7 @@ VARIABLES = ("VLLM_", "MOE_", "TRITON_", "CUDA_", "NCCL_", "TORCH", "FLASHINFER_
 def fingerprint(model: str, arguments: Sequence[str]) -> dict[str, Any]:
     named = [word.partition("=")[2] if word.startswith("-") else word for word in arguments]
     return {
-        "weights": _files(model) or _hub_commit(model, arguments),
+        "weights": _files(model) or _hub_commit(model, revision_in(arguments)),
         "files in the arguments": [_files(word) for word in named],
         "plugin source": _source(),
         "installed packages": _packages(),
@@ -41,6 +41,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
+def revision_in(arguments: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision")
+    return parser.parse_known_args(arguments)[0].revision
+
+
 def _files(name: str) -> str | None:
     """Sizes and times, as a checkpoint is too large to read."""
     if not name or not os.path.exists(name):  # noqa: PTH110 - `Path` raises on a long JSON argument
@@ -52,10 +58,7 @@ def _files(name: str) -> str | None:
     )
 
 
-def _hub_commit(model: str, arguments: Sequence[str]) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--revision")
-    revision = parser.parse_known_args(arguments)[0].revision
+def _hub_commit(model: str, revision: str | None) -> str | None:
     try:
         config = huggingface_hub.hf_hub_download(model, "config.json", revision=revision)
     except Exception:  # vLLM takes other kinds of name too, and explains those it cannot load

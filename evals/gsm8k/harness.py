@@ -1,5 +1,6 @@
 """lm_eval's own `gsm8k` task and `local-completions` client, against one server."""
 
+import logging
 from importlib.resources import files
 from typing import Any
 
@@ -14,6 +15,9 @@ from lm_eval.tasks import TaskManager
 from evals.endpoint import Endpoint
 from evals.errors import EvalError
 from evals.gsm8k.problems import SHOTS, Problems
+
+# It would tell the user how to pass options to our `custom_dataset`.
+logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)
 
 
 class StrictCompletions(LocalCompletionsAPI):
@@ -44,7 +48,6 @@ def solve(
         results = lm_eval.simple_evaluate(
             client,
             tasks=[_task(problems)],
-            num_fewshot=SHOTS,
             task_manager=TaskManager(include_defaults=False),
             torch_random_seed=None,
         )
@@ -67,4 +70,4 @@ def _task(problems: Problems) -> dict[str, Any]:
         train=datasets.Dataset.from_list(problems.train),
         test=datasets.Dataset.from_list(problems.test),
     )
-    return task | {"custom_dataset": lambda **_: splits}
+    return task | {"num_fewshot": SHOTS, "custom_dataset": lambda **_: splits}

@@ -17,7 +17,7 @@ def report(off: Half, on: Half) -> str:
     same = sum(a["reply"] == b["reply"] for a, b in zip(off.results, on.results, strict=True))
     return "\n".join(
         [
-            f"GSM8K, {SHOTS}-shot, {gated.count} problems; {same} replies are the same on both sides",
+            f"GSM8K, {SHOTS}-shot, {gated.count} problems; {same} replies are identical",
             f"off: {off.server}",
             f"on:  {on.server}",
             "",

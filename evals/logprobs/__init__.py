@@ -1,0 +1,1 @@
+"""The per-token check: `python -m evals.logprobs --help`."""
