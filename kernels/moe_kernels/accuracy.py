@@ -37,7 +37,8 @@ def tolerance(
     inputs = reference.rounded_input(x, x_scale, experts)
     rounding, variance = torch.zeros_like(inputs), torch.zeros_like(inputs)
     for expert, tokens, slots in reference.assignments(ids, experts):
-        gate, up = (inputs[tokens] @ reference.matrix(experts, "w13", expert).T).chunk(2, 1)
+        w13 = reference.matrix(experts, "w13", expert)
+        gate, up = reference.linear(inputs[tokens], w13).chunk(2, 1)
         inner = reference.activate(gate, up, experts)
         doubt = sum_error * (inner.abs() + _rms(inner))
         for moved in ((gate + sum_error * _rms(gate), up), (gate, up + sum_error * _rms(up))):

@@ -6,6 +6,7 @@ casts to either type wrongly, all without an error.
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -79,12 +80,17 @@ def _mend_arithmetic(interpreter: Any) -> None:
             return interpreter.TensorHandle(result.data, tl.int1)
         return self.cast_impl(result, tl.bfloat16)
 
+    def dot(self: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+        if total.dtype.scalar != tl.float32:
+            return stock_dot(self, left, right, total, *options)
+        # In float32, BLAS would round a row by its place in the tile. A GPU treats all alike.
+        product = widen(self, left).data.astype(np.float64) @ widen(self, right).data
+        return interpreter.TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
     # Loop counters are plain integers here, and `integer % constexpr` is left undefined.
     tl.constexpr.__rmod__ = lambda self, other: tl.constexpr(other % self.value)
     builder.binary_op = binary
-    builder.create_dot = lambda self, a, b, *rest: stock_dot(
-        self, widen(self, a), widen(self, b), *rest
-    )
+    builder.create_dot = dot
 
 
 def _mend_launches(interpreter: Any) -> None:
@@ -94,7 +100,8 @@ def _mend_launches(interpreter: Any) -> None:
 
     def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
-        with np.errstate(all="ignore"):  # a GPU overflows in silence
+        # A GPU overflows, and reduces rows of NaN, in silence.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return stock_launch(self, *args, **kwargs)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:

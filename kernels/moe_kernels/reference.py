@@ -138,6 +138,11 @@ def matrix(experts: Experts, name: str, expert: int) -> Tensor:
     return fp8.dequantize(values, grid, block)
 
 
+def linear(rows: Tensor, weights: Tensor) -> Tensor:
+    """On a GPU in float64, because the process may have allowed TF32 for float32."""
+    return (rows.double() @ weights.double().T).float() if rows.is_cuda else rows @ weights.T
+
+
 def activate(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:
     if (limit := experts.swiglu_limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -152,8 +157,8 @@ def _mlp(inputs: Tensor, experts: Experts, expert: int) -> Tensor:
     outputs = []
     # BLAS orders its sums by the number of rows, so only a row on its own is invariant.
     for rows in inputs.split(1) if experts.batch_invariant else [inputs]:
-        gate, up = (rows @ w13.T).chunk(2, 1)
-        outputs.append(rounded(activate(gate, up, experts), experts.a2_scale, experts) @ w2.T)
+        gate, up = linear(rows, w13).chunk(2, 1)
+        outputs.append(linear(rounded(activate(gate, up, experts), experts.a2_scale, experts), w2))
     return torch.cat(outputs)
 
 

@@ -9,6 +9,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from moe_kernels.fp8 import cdiv
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
+_MAX_PARTS = 16
 _STEPS_PER_ITEM = 16
 _SCRATCH = 4 * 1024  # shared memory per program for scales, reductions and the driver
 
@@ -36,7 +38,7 @@ INTERPRETER = Machine(sms=1, shared_memory=H100.shared_memory, dependent_launch=
 def machine_of(device: torch.device) -> Machine:
     if device.type != "cuda":
         return INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Machine(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
@@ -48,7 +50,7 @@ class Problem:
     hidden: int
     intermediate: int
     top_k: int
-    itemsize: int
+    dtype: torch.dtype
     group: int
     scale_rows: int | None  # the height of a weight block, if scales change along a row
     batch_invariant: bool = False
@@ -62,7 +64,7 @@ class Problem:
             experts.hidden,
             experts.intermediate,
             top_k,
-            experts.w13.dtype.itemsize,
+            experts.w13.dtype,
             experts.group,
             experts.block_shape[0] if experts.block_shape else None,
             experts.batch_invariant,
@@ -147,6 +149,11 @@ def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
     return [plan for plan in dict.fromkeys(plans) if not _fault(plan, problem, tokens)]
 
 
+def parts(hidden: int, tile: Tile, machine: Machine) -> int:
+    """How many programs share each weight tile of decode's down product."""
+    return max(1, min(machine.sms * tile.occupancy // cdiv(hidden, tile.rows), _MAX_PARTS))
+
+
 def span(hidden: int, intermediate: int, group: int, tile: Tile) -> int:
     """Weight tiles per item of a batch's down product: a narrow shard's one is too few steps."""
     row_tiles, most = cdiv(hidden, tile.rows), max(1, _STEPS_PER_ITEM // cdiv(intermediate, group))
@@ -197,7 +204,7 @@ def _token_tile_limits(problem: Problem) -> list[tuple[int, int]]:
 
 def _token_tile(problem: Problem, tokens: int) -> int:
     widest = 128
-    if problem.itemsize == 4:  # no matrix instruction multiplies float32 exactly
+    if problem.dtype.itemsize == 4:  # no matrix instruction multiplies float32 exactly
         widest = 16
     elif problem.batched or problem.batch_invariant or (problem.scale_rows or 64) % 64:
         widest = 64
@@ -225,16 +232,20 @@ def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
 @functools.cache
 def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
     rows = 256
-    if problem.itemsize == 4 or (problem.scale_rows or 128) % 128:
+    if problem.dtype.itemsize == 4 or (problem.scale_rows or 128) % 128:
         rows = 2 * max(problem.group, 64)
     gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
     if tokens < MMA_ROWS:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
     down = Tile(tokens, 128, warps=4, stages=6, occupancy=2)
     if tokens > MMA_ROWS:
-        # A narrow shard stores from within its loop, which leaves no registers for a second strip.
+        # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
         narrow = span(problem.hidden, problem.intermediate, problem.group, gate_up) > 1
-        down = replace(gate_up, rows=128, stages=6) if narrow else gate_up
+        down = (
+            replace(gate_up, rows=128, stages=6)
+            if narrow or problem.dtype == torch.float16
+            else gate_up
+        )
     return Plan(
         "batch",
         _fit(gate_up, "batch", "gate_up", problem, machine),
@@ -245,14 +256,16 @@ def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
 def _fit(tile: Tile, path: str, name: str, problem: Problem, machine: Machine) -> Tile:
     """`tile` with as many of its stages as shared memory holds, and two at least."""
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
-    stage = tile.rows * problem.group * problem.itemsize
+    stage = tile.rows * problem.group * problem.dtype.itemsize
     if path == "decode":  # activations wait unquantized, in one buffer fewer
         waiting = (
-            DECODE_TOKENS * problem.group * (4 if name == "down" else max(problem.itemsize, 2))
+            DECODE_TOKENS
+            * problem.group
+            * (4 if name == "down" else max(problem.dtype.itemsize, 2))
         )
         stage, spare = stage + waiting, spare + waiting
     else:
-        stage += tile.tokens * problem.group * problem.itemsize
+        stage += tile.tokens * problem.group * problem.dtype.itemsize
         if name == "down" and span(problem.hidden, problem.intermediate, problem.group, tile) > 1:
             # Outputs pass through shared memory while the next tile's copies are in flight.
             spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)

@@ -48,7 +48,6 @@ from moe_kernels.kernels.schedule import my_items, uniform
 
 COLUMNS = tl.constexpr(tiles.DECODE_TOKENS)  # of the matrix instruction
 PREFETCH_LINES = tl.constexpr(256)  # per program; in all, a few microseconds of bandwidth
-MAX_PARTS = 16
 
 
 def decode(
@@ -56,17 +55,15 @@ def decode(
     x_scale: Tensor | None,
     router: Router,
     routing: tuple[Any, ...],
-    weights: Tensor | None,
-    ids: Tensor | None,
+    choices: tuple[Tensor, Tensor] | None,
     experts: Experts,
     out: Tensor,
     plan: tiles.Plan,
 ) -> None:
-    """Route by `routing`, or if that holds no logits, take `weights` and `ids`."""
+    """Route by `routing`, or if that holds no logits, take the weights and ids in `choices`."""
     tokens, layer, device = x.shape[0], layer_of(experts), x.device
-    sms, gate_up, down = tiles.machine_of(device).sms, plan.gate_up, plan.down
-    row_tiles = cdiv(layer.hidden, down.rows)
-    parts = max(1, min(sms * down.occupancy // row_tiles, MAX_PARTS))
+    machine, gate_up, down = tiles.machine_of(device), plan.gate_up, plan.down
+    row_tiles, parts = cdiv(layer.hidden, down.rows), tiles.parts(layer.hidden, down, machine)
     most = min(tokens * router.top_k, router.experts)
 
     entries = x.new_empty(1 + most, dtype=torch.int32)
@@ -78,10 +75,16 @@ def decode(
     w2 = weights_of(experts, "w2")
     launch(
         decode_gate_up_kernel,
-        (sms * gate_up.occupancy,),
+        (machine.sms * gate_up.occupancy,),
         device,
         *(matrices(x), *scales, experts.a13_scale, weights_of(experts, "w13"), w2),
-        *(*routing, weights, ids, dense(experts.expert_map), experts.num_local, tokens),
+        *(
+            *routing,
+            *(choices or (None, None)),
+            dense(experts.expert_map),
+            experts.num_local,
+            tokens,
+        ),
         *(entries, shares, inner, arrivals),
         *(layer, router, gate_up, x_group, len(arrivals), plan.prefetch),
         num_warps=gate_up.warps,

@@ -26,6 +26,7 @@ from moe_kernels.kernels.routing import (
 )
 
 MAX_CHUNKS = 128  # every sorting program reads every chunk's counts, so they must stay few
+MAX_QUANTIZERS = 64  # per expert of the batched layout, most of whose capacity is unused
 PAIRS_PER_BLOCK = tl.constexpr(256)
 VALUES_PER_PROGRAM = tl.constexpr(4096)  # to quantize
 COUNTS_PER_BLOCK = tl.constexpr(8192)
@@ -88,7 +89,7 @@ def quantize_batched(
         return x, x_scale
     launch(
         quantize_batched_kernel,
-        (quantizers, x.shape[0]),
+        (min(quantizers, MAX_QUANTIZERS), x.shape[0]),
         x.device,
         *(matrices(x), experts.a13_scale, values, scale, counts, x.shape[1], layer_of(experts)),
     )
@@ -217,8 +218,11 @@ def quantize_batched_kernel(
 ) -> None:
     begin(PDL)
     expert = tl.program_id(1)
-    used = tl.minimum(tl.load(counts + expert), capacity)
-    _quantize(x, a13_scale, values, scale, expert, tl.program_id(0), used, expert * capacity, LAYER)
+    used = tl.minimum(tl.maximum(tl.load(counts + expert), 0), capacity).to(tl.int32)
+    GROUPS: tl.constexpr = (LAYER.hidden + LAYER.group - 1) // LAYER.group
+    blocks = tl.cdiv(used * GROUPS, VALUES_PER_PROGRAM // LAYER.group)
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        _quantize(x, a13_scale, values, scale, expert, block, used, expert * capacity, LAYER)
 
 
 @triton.jit

@@ -77,7 +77,7 @@ def _run(
     problem = tiles.Problem.of(experts, top_k)
     plan = tiles.choose(problem, tokens, tiles.machine_of(x.device), experts.tuning)
     if plan.path == "decode":
-        decode(x, x_scale, router, routing, *(choices or (None, None)), experts, out, plan)
+        decode(x, x_scale, router, routing, choices, experts, out, plan)
         return out
 
     weights, ids = choices or (

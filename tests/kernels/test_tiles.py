@@ -1,0 +1,84 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from moe_kernels import Routing, fp8, shapes, tiles
+from tests.kernels.support import make_case, with_plan
+
+PROBLEMS = {
+    name: tiles.Problem(
+        s.num_experts, s.hidden, s.intermediate, s.routing.top_k, fp8.E4M3, 128, 128
+    )
+    for name, s in shapes.SHAPES.items()
+}
+DEEPSEEK = PROBLEMS["deepseek-v3-tp8"]
+
+
+@pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
+def test_a_few_token_counts_reach_every_plan(problem):
+    other = tiles.candidates(problem, 100, tiles.H100)[-1]
+    for tuning in (None, tiles.dump_tuning([(90, 110, other)])):
+        counts = tiles.token_counts(problem, 8192, tiles.H100, tuning)
+        every = {tiles.choose(problem, tokens, tiles.H100, tuning) for tokens in range(1, 8193)}
+        assert {tiles.choose(problem, tokens, tiles.H100, tuning) for tokens in counts} == every
+        assert len(counts) <= 8
+
+
+@pytest.mark.parametrize("name", shapes.SHAPES)
+def test_one_token_fills_the_gpu(name):
+    shape, plan = shapes.SHAPES[name], tiles.choose(PROBLEMS[name], 1, tiles.H100)
+    touched = shape.routing.top_k * (shape.num_local or shape.num_experts) // shape.num_experts
+    fold = tiles.DECODE_TOKENS // plan.gate_up.tokens
+    assert touched * 2 * shape.intermediate * fold // plan.gate_up.rows >= tiles.H100.sms
+    parts = tiles.parts(shape.hidden, plan.down, tiles.H100)
+    busy = min(parts, touched * shape.intermediate // 128)
+    assert busy * shape.hidden // plan.down.rows >= tiles.H100.sms
+
+
+def test_tuning_overrides_only_its_range():
+    rule, *_, other = tiles.candidates(DEEPSEEK, 64, tiles.H100)
+    tuning = tiles.dump_tuning([(33, 64, other)])
+    assert tiles.load_tuning(tuning) == ((33, 64, other),)
+    chosen = [tiles.choose(DEEPSEEK, tokens, tiles.H100, tuning) for tokens in (32, 33, 64, 65)]
+    assert chosen == [rule, other, other, rule]
+
+
+def test_tuning_reaches_the_kernels(launches):
+    case = make_case(2)
+    case.experts = with_plan(case.experts, 2, tiles.choose(DEEPSEEK, 64, tiles.H100))
+    case.run()
+    assert "sort_kernel" in launches
+
+
+@pytest.mark.parametrize("tokens", [2, 70])
+def test_every_candidates_shape_is_right(tokens):
+    case = make_case(tokens, shape=shapes.Shape(2, 256, 128, Routing(1)))
+    plans = tiles.candidates(tiles.Problem.of(case.experts, 1), tokens, tiles.H100)
+    shapes_of = {
+        (p.path, p.gate_up.tokens, p.gate_up.rows, p.down.tokens, p.down.rows): p for p in plans
+    }
+    assert len(shapes_of) > 3
+    for plan in shapes_of.values():
+        replace(case, experts=with_plan(case.experts, tokens, plan)).run()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: entry.pop("down"),
+        lambda entry: entry.update(path="other"),
+        lambda entry: entry.update(unknown=1),
+        lambda entry: entry.update(path="decode"),
+        lambda entry: entry.update(prefetch=True),
+        lambda entry: entry["down"].update(rows=96),
+        lambda entry: entry["down"].update(stages="3"),
+        lambda entry: entry["down"].update(tokens=8),
+        lambda entry: entry["gate_up"].update(rows=128),
+    ],
+)
+def test_damaged_tuning_is_refused(damage):
+    entries = json.loads(tiles.dump_tuning([(1, 99, tiles.choose(DEEPSEEK, 64, tiles.H100))]))
+    damage(entries[0])
+    with pytest.raises(ValueError, match=r"^tuning "):
+        tiles.choose(DEEPSEEK, 64, tiles.H100, json.dumps(entries))
