@@ -2,12 +2,14 @@
 
 import functools
 
+from transformers import PreTrainedConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
 from moe_plugin.audit import trigger
+from moe_plugin.audit.factor import with_float_factors
 from moe_plugin.layers import routers, splits
 from moe_plugin.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.layers.runner import PluginMoERunner
@@ -20,6 +22,10 @@ def attach() -> None:
     RoutedExperts.register_oot(PluginRoutedExperts)
     MoERunner.register_oot(PluginMoERunner)
     trigger.install()
-    # vLLM has no seam for these two. Its one worker extension slot is the user's.
+    # vLLM has no seam for these three. Its one worker extension slot is the user's.
     FusedMoEConfig.__post_init__ = splits.checked(FusedMoEConfig.__post_init__)
     WorkerBase.moe_plugin_status = trigger.worker_status
+    read_json = PreTrainedConfig._dict_from_json_file
+    PreTrainedConfig._dict_from_json_file = staticmethod(
+        lambda path: with_float_factors(read_json(path))
+    )

@@ -1,4 +1,4 @@
-"""`moe-plugin serve`: `vllm serve` with safe defaults, the status route, and the CPU host if need be."""
+"""`moe-plugin serve`: `vllm serve` with safe defaults, the status route and the CPU host."""
 
 import os
 import shutil
@@ -10,10 +10,10 @@ from typing import NoReturn
 import yaml
 
 from moe_plugin import settings
+from moe_plugin.log import summary
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CPU_MAX_MODEL_LEN = "auto"
-# With these the ranks are on several machines, and must reach each other.
+# With these, or with Ray, the ranks may be on several machines and must reach each other.
 MULTI_NODE_FLAGS = (
     "--nnodes",
     "-n",
@@ -21,11 +21,7 @@ MULTI_NODE_FLAGS = (
     "--headless",
     "--data-parallel-address",
     "-dpa",
-    "--data-parallel-backend",
-    "-dpb",
-    "--distributed-executor-backend",
     "--kv-transfer-config",
-    "--config",
 )
 
 
@@ -45,23 +41,21 @@ def serve(arguments: list[str]) -> NoReturn:
 
 
 def vllm_command(arguments: list[str]) -> list[str]:
-    """Our defaults come first, so that the user's arguments win."""
+    """The user's arguments, and our defaults for what they leave out."""
     named = bool(arguments) and not arguments[0].startswith("-")
     model, rest = (arguments[:1], arguments[1:]) if named else ([], arguments)
-    if not named and not _flags(rest) & {"--model", "--config"}:
+    given = _words(rest)
+    if not named and "--model" not in given:
         model = [DEFAULT_MODEL]
     defaults = {"--host": "127.0.0.1"}
     if settings.cpu_host():
-        defaults["--max-model-len"] = CPU_MAX_MODEL_LEN  # what fits the host's KV cache
-    given = _flags(rest) | _config_flags(rest)
-    added = [
-        word for flag, value in defaults.items() if flag not in given for word in (flag, value)
-    ]
+        defaults["--max-model-len"] = "auto"  # what fits the host's KV cache
+    added = [word for pair in defaults.items() if pair[0] not in given for word in pair]
     return ["serve", *model, *added, *rest]
 
 
 def environment(arguments: list[str]) -> dict[str, str]:
-    one_machine = _flags(arguments).isdisjoint(MULTI_NODE_FLAGS)
+    one_machine = _words(arguments).isdisjoint([*MULTI_NODE_FLAGS, "ray"])
     return settings.NO_TELEMETRY | (settings.LOOPBACK if one_machine else {})
 
 
@@ -76,17 +70,19 @@ def plugin_list() -> str:
     return ",".join(sorted(names | {"moe_plugin"}))
 
 
-def _flags(arguments: list[str]) -> set[str]:
-    return {word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("-")}
-
-
-def _config_flags(arguments: list[str]) -> set[str]:
-    """The flags in a `--config` file, which any on the command line would override."""
+def _words(arguments: list[str]) -> set[str]:
+    """The flags and values on the command line, and in its `--config` file."""
     words = [part for word in arguments for part in word.split("=", 1)]
-    if "--config" not in words[:-1]:
-        return set()
-    with Path(words[words.index("--config") + 1]).open() as file:
-        return _flags([f"--{key}" for key in yaml.safe_load(file) or {}])
+    if "--config" in words[:-1]:
+        path = Path(words[words.index("--config") + 1])
+        try:
+            pairs = dict(yaml.safe_load(path.read_bytes()) or {}).items()
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise settings.SettingsError(
+                f"{path} is not a YAML mapping: {summary(error)}"
+            ) from error
+        words += [word for key, value in pairs for word in (f"--{key}", str(value))]
+    return {word.replace("_", "-") for word in words}
 
 
 def _has_gpu() -> bool:

@@ -77,7 +77,7 @@ def _first_replica(site: Site) -> int:
 
 
 def _without_load_balancing(site: Site) -> Iterator[Any]:
-    """EPLB's tables are not there yet, and would count the probes. A rank may hold only replicas."""
+    """EPLB has no tables yet, or would count the probes. A rank may hold only replicas."""
     if site.runner.router.eplb_state is not None:
         first, count = _first_replica(site), site.runner.moe_config.num_experts
         yield patched(

@@ -1,4 +1,4 @@
-"""The repairs that are certain. Each acts inside vLLM's opaque op, where no compiled graph sees it."""
+"""The repairs that are certain. Each acts inside vLLM's opaque op, unseen by compiled graphs."""
 
 from moe_plugin.audit.baseline import groups_for_kernel
 from moe_plugin.audit.expectation import OMITS_FACTOR, Expectation, given_factor

@@ -23,7 +23,9 @@ from moe_plugin.audit.site import Site
 from moe_plugin.model_config import NAME
 
 CONTEXT = 256
-DISPENSABLE = re.compile(r"(Attention|Attn|MLA|DeltaNet|Vision(Transformer|Model|Encoder)|PerceptionEncoder)$")
+DISPENSABLE = re.compile(
+    r"(Attention|Attn|MLA|DeltaNet|Vision(Transformer|Model|Encoder)|PerceptionEncoder)$"
+)
 NOISE_VALUES = 1_000_003  # a prime, so that no two experts start at the same place in it
 
 
@@ -99,7 +101,9 @@ def load_random(site: Site) -> None:
         else:
             parameter.fill_(1)
     with set_current_vllm_config(site.vllm_config):
-        process_weights_after_loading(site.block, site.vllm_config.model_config, torch.device("cpu"))
+        process_weights_after_loading(
+            site.block, site.vllm_config.model_config, torch.device("cpu")
+        )
 
 
 def _dispensable_part(error: Exception) -> Any:

@@ -67,7 +67,9 @@ def run(arguments: argparse.Namespace) -> int:
     outcome = next(name for name in OUTCOMES if name in found)
     code, sentence = OUTCOMES[outcome]
     if arguments.json:
-        print(json.dumps({"model": arguments.model, "verdict": outcome, "layers": layers}, indent=2))
+        print(
+            json.dumps({"model": arguments.model, "verdict": outcome, "layers": layers}, indent=2)
+        )
     else:
         _print_table(layers, sentence)
     return code

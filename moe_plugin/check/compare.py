@@ -16,6 +16,8 @@ from moe_plugin.check import build, shrink
 from moe_plugin.layers.routers import beyond_routing
 from moe_plugin.model_config import ConfigError
 
+LARGEST_BLOCK = 3 << 30  # bytes; loading it makes a second copy
+
 
 def compare(model: str, config: dict[str, Any], dtype: str, trusted: bool) -> list[dict[str, Any]]:
     """One row for each kind of MoE layer."""
@@ -59,7 +61,15 @@ def _layers(folder: Path, name: str, options: dict[str, Any]) -> Iterator[tuple[
     except Exception as error:
         raise ConfigError(f"vLLM cannot build {name} without a GPU: {_reason(error)}") from error
     if not sites:
-        raise ConfigError(f"{name} has no MoE layers that vLLM routes, so there is nothing to check")
+        raise ConfigError(
+            f"{name} has no MoE layers that vLLM routes, so there is nothing to check"
+        )
+    size = max(sum(p.nbytes for p in site.block.parameters()) for site in sites)
+    if size > LARGEST_BLOCK:
+        raise ConfigError(
+            f"a MoE block of {name} still takes {size >> 30} GiB once shrunk; the limit is "
+            f"{LARGEST_BLOCK >> 30} GiB"
+        )
     kinds: dict[Any, list[Site]] = {}
     for site in sites:
         moe = site.runner.moe_config

@@ -10,10 +10,11 @@ from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING, PretrainedConfig
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+from moe_plugin.audit.factor import with_float_factors
 from moe_plugin.model_config import NAME, ConfigError, locate
 
 WIDTH = 32
-MLP_WIDTH = re.compile(r"intermediate_size|ffn_hidden_size|ffn_dim|expert_dim")
+MLP_WIDTH = re.compile(r"intermediate_size|ffn_hidden_size|ffn_dim|expert_(hidden_)?dim")
 # The weights are random, so there is nothing for these to describe.
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
@@ -33,7 +34,7 @@ def write_config(folder: Path, model: str, config: dict[str, Any], trusted: bool
         advice = "; --trust-remote-code runs its own config class" if "auto_map" in config else ""
         raise ConfigError(f"neither vLLM nor transformers knows model_type {model_type!r}{advice}")
     dropped = QUANTIZATION_KEYS if remote else (*QUANTIZATION_KEYS, "auto_map")
-    (folder / NAME).write_text(json.dumps(_without(config, dropped)))
+    (folder / NAME).write_text(json.dumps(with_float_factors(_without(config, dropped))))
 
 
 def shrink(config: Any) -> Any:

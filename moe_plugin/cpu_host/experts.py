@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static
 
 from moe_kernels import fp8
 from moe_plugin.cpu_host.stand_ins import provide
@@ -25,6 +26,10 @@ def install() -> None:
         stock.apply = _apply
         for gate in ("current_device", "activation", "routing_method"):
             setattr(stock, f"_supports_{gate}", staticmethod(lambda *_: True))
+    # Any group size; vLLM's kernel has no 32.
+    cpu_moe.CPUExpertsInt4._supports_quant_scheme = staticmethod(
+        lambda weights, inputs: inputs is None and weights.dtype == kInt4Static.dtype
+    )
     provide(
         "_C",
         silu_and_mul,

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router import base_router
+from vllm.v1.worker.cpu import shm
 
 
 def install() -> None:
     base_router.eplb_map_to_physical_and_record = _map_and_record
+    shm._EventPlaceholder.elapsed_time = lambda self, end: 0.0  # EPLB logs how long a move took
 
 
 def _map_and_record(

@@ -36,6 +36,6 @@ def reads_fp8_checkpoint(method: Any) -> bool:
 
 
 def block_shape(method: Any) -> tuple[int, int] | None:
-    """The block that an FP8 method keeps its scales in, which may be finer than the checkpoint's."""
+    """The block under each of an FP8 method's scales. It may be finer than the checkpoint's."""
     block = getattr(method, "moe_block_shape", None) or getattr(method, "weight_block_size", None)
     return (block[0], block[1]) if block else None

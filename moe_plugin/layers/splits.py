@@ -48,7 +48,7 @@ def refine_blocks(method: Any, moe: Any) -> None:
         raise _bad_shard(moe, FINEST_BLOCK, f"does not split into FP8 blocks of {FINEST_BLOCK}")
     method.weight_block_size = [side, side]
     method.weight_scale_refine = (block[0] // side, block[1] // side)  # read by vLLM's loader
-    # vLLM chose its own kernel for the checkpoint's blocks; it must fit these, should ours not serve.
+    # vLLM chose its kernel for the checkpoint's blocks. Should ours not serve, it must fit these.
     weight_key = quant_utils.create_fp8_quant_key(True, quant_utils.GroupShape(side, side))
     method.fp8_backend, method.experts_cls = select_fp8_moe_backend(
         moe, weight_key, quant_utils.kFp8Dynamic128Sym

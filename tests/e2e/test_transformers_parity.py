@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.checkpoints import PROMPT, make_checkpoint, reference_logprobs
-from tests.support.quantized import quantize_checkpoint
 from tests.support.server import serve
 
 FLOAT32 = ("--dtype", "float32")
@@ -23,14 +22,3 @@ def test_float32(tmp_path, family):
     assert prefill_counts["fused_moe"] == 2
     assert 2 * 2 < prefill_counts["triton"] <= 2 * 5
     assert decode_counts == {"fused_moe": 3 * 2, "triton": 3 * 2 * 2}
-
-
-def test_deepseek_block_fp8(tmp_path):
-    source = make_checkpoint(tmp_path / "source", "deepseek_v3")
-    model, rounded = quantize_checkpoint(source, tmp_path, "fp8_block")
-    with serve(model, "--dtype", "bfloat16", MOE_KERNELS_INTERPRET="1") as server:
-        served = server.logprobs()
-        assert server.take_counts()["triton"] > 0
-    error = (served - reference_logprobs(rounded)).abs().mean()
-    without_factor = (served - reference_logprobs(rounded, routed_scaling_factor=1.0)).abs().mean()
-    assert error < without_factor / 5

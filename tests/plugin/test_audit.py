@@ -1,4 +1,4 @@
-"""The audit catches a factor dropped or doubled anywhere, passes right models, and leaves no trace."""
+"""The audit catches a factor dropped or doubled anywhere, and passes models that are right."""
 
 import gc
 import logging
@@ -28,7 +28,9 @@ faults = pytest.mark.parametrize("fault", [2.5, 0.4], ids=["doubled", "dropped"]
 
 
 def refusal(toy, block, measured):
-    pattern = rf"{block.experts.layer_name}: expected routed_scaling_factor 2.5, measured {measured}"
+    pattern = (
+        rf"{block.experts.layer_name}: expected routed_scaling_factor 2.5, measured {measured}"
+    )
     with pytest.raises(Refusal, match=pattern) as caught:
         toy.load(block)
     return str(caught.value)
@@ -160,7 +162,10 @@ def test_tells_2_446_from_2_5(toy, mode, layer):
 @pytest.mark.parametrize(
     ("tamper", "measured"),
     [
-        (lambda call: call | {"routed_scaling_factor": call["routed_scaling_factor"] ** 2}, r"6\.2"),
+        (
+            lambda call: call | {"routed_scaling_factor": call["routed_scaling_factor"] ** 2},
+            r"6\.2",
+        ),
         (lambda call: call | {"n_group": 1, "topk_group": 1}, ".*does not choose"),
     ],
     ids=["doubled", "ungrouped"],
@@ -222,7 +227,7 @@ def test_a_null_factor_is_one(toy, mode):
 
 def test_an_ambiguous_config_is_refused(toy):
     block = toy.build(config={"routed_scaling_factor": 2.5, "route_scale": 16}, **IN_ROUTER)
-    with pytest.raises(Refusal, match="routed_scaling_factor=2.5 and route_scale=16"):
+    with pytest.raises(Refusal, match=r"routed_scaling_factor=2.5 and route_scale=16"):
         toy.load(block)
 
 
@@ -238,7 +243,7 @@ def test_a_reload_keeps_the_repair_and_a_new_fault_stops_the_worker(toy, monkeyp
     assert reload(toy, block)["verdict"] == "repaired"
     assert toy.error(block, routed_scaling_factor=2.5) < 0.02
     scale_result(monkeypatch, moe_kernels, "fused_moe", 2.5)
-    with pytest.raises(SystemExit, match="measured 6.2"):
+    with pytest.raises(SystemExit, match=r"measured 6.2"):
         reload(toy, block)
 
 
@@ -276,8 +281,11 @@ def test_leaves_no_trace(toy):
 
 def test_one_line_for_each_kind_of_layer(toy, caplog, monkeypatch):
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
-    model = nn.ModuleList([toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, has_bias=True)])
+    model = nn.ModuleList(
+        [toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, has_bias=True)]
+    )
     for block in model:
         toy.load(block)
     ours, theirs = (record.getMessage() for record in caplog.records)

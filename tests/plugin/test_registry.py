@@ -62,5 +62,9 @@ def test_every_subclass(heading, base):
 
 
 def test_the_methods_that_we_compute_exist():
-    ours = {*formats.FP8_CHECKPOINT_METHODS, *formats.FP8_ONLINE_METHODS, formats.UNQUANTIZED_METHOD}
+    ours = {
+        *formats.FP8_CHECKPOINT_METHODS,
+        *formats.FP8_ONLINE_METHODS,
+        formats.UNQUANTIZED_METHOD,
+    }
     assert ours <= descendants("FusedMoEMethodBase")

@@ -82,7 +82,9 @@ def edit_weights(folder: Path, change) -> None:
     """Store `change(name, tensor)` for each tensor, or drop it if that is None."""
     path = folder / "model.safetensors"
     changed = {name: change(name, tensor.clone()) for name, tensor in load_file(path).items()}
-    save_file({n: t.contiguous() for n, t in changed.items() if t is not None}, path, {"format": "pt"})
+    save_file(
+        {n: t.contiguous() for n, t in changed.items() if t is not None}, path, {"format": "pt"}
+    )
 
 
 def add_draft_layer(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Real `vllm serve` processes, forked from one that has already imported vLLM."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -90,7 +91,7 @@ def serve(model, *arguments, extension="tests.support.spy.Spy", **environment):
         "MOE_KERNELS_INTERPRET": "0",
     } | environment
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = FORKS.Process(target=_run, args=(command, environment, log.name))
+        process = FORKS.Process(target=_run_vllm, args=(command, environment, log.name))
         process.start()
         server = Server(f"http://127.0.0.1:{port}", Path(log.name), process.pid)
         try:
@@ -104,19 +105,39 @@ def serve(model, *arguments, extension="tests.support.spy.Spy", **environment):
             process.join()
 
 
-def _run(command, environment, log_path):
-    os.setsid()
-    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    os.environ.update(environment)
-    sys.argv = command
+def run_forked(command):
+    """Run a `moe-plugin` command. Its exit code, output and errors."""
+    with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+        process = FORKS.Process(target=_run_plugin, args=(command, output.name, errors.name))
+        process.start()
+        process.join()
+        return process.exitcode, output.read(), errors.read()
+
+
+def _run_plugin(command, *paths):
+    from moe_plugin.cli import main
+
+    _become(command, {}, paths)
+    logging.disable(logging.ERROR)  # the command would set this before vLLM's first import
+    sys.exit(main())
+
+
+def _run_vllm(command, environment, log_path):
     from vllm.entrypoints.cli.main import main
 
     from moe_plugin.check.build import import_model
 
+    _become(command, environment, [log_path] * 2)
     import_model(Path(command[2]))
     main()
+
+
+def _become(command, environment, paths):
+    os.setsid()
+    for stream, path in enumerate(paths, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(environment)
+    sys.argv = command
 
 
 def _wait_until_ready(server, process):

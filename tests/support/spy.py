@@ -40,3 +40,6 @@ class Spy:
         counts = dict(COUNTS)
         COUNTS.clear()
         return counts
+
+    def is_compiled(self):
+        return any(vars(module).get("compiled") is True for module in self.get_model().modules())

@@ -1,0 +1,39 @@
+"""Whole models that reach vLLM's layer by an unusual way, or whose config is not a clean one."""
+
+import pytest
+
+from moe_plugin.audit.trigger import Refusal
+from tests.support.checkpoints import edit_config, make_checkpoint
+from tests.support.toy import load_model, reports
+
+
+def findings(folder, **options):
+    keys = ("verdict", "expected_factor")
+    return {tuple(report[key] for key in keys) for report in reports(load_model(folder, **options))}
+
+
+def test_an_integer_factor(tmp_path):
+    edit_config(make_checkpoint(tmp_path, "deepseek_v2"), routed_scaling_factor=16)
+    assert findings(tmp_path) == {("ok", 16.0)}
+
+
+def test_the_factor_under_a_key_that_the_model_does_not_read(tmp_path):
+    edit_config(make_checkpoint(tmp_path, "qwen3_moe"), route_scale=2.5)
+    with pytest.raises(Refusal, match="Qwen3MoeSparseMoeBlock never applies the factor"):
+        load_model(tmp_path)
+    assert findings(tmp_path, hf_overrides={"route_scale": 1}) == {("ok", 1.0)}
+
+
+@pytest.mark.parametrize("norm_topk_prob", [True, False])
+def test_transformers_own_block_is_not_refused(tmp_path, norm_topk_prob):
+    make_checkpoint(tmp_path, "glm4_moe", norm_topk_prob=norm_topk_prob)
+    assert findings(tmp_path, model_impl="transformers") == {("ok", 2.5)}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_dummy_weights_are_not_refused(tmp_path, dtype):
+    make_checkpoint(tmp_path, "deepseek_v3")
+    assert findings(tmp_path, dtype=dtype, load_format="dummy") <= {
+        ("ok", 2.5),
+        ("unverified", 2.5),
+    }
