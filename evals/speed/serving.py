@@ -19,7 +19,7 @@ import numpy as np
 from evals import server
 from evals.errors import EvalError
 from evals.speed import bootstrap, models
-from moe_plugin.tune.journal import Journal, Result
+from moe_plugin.tune.journal import Journal, Result, Unavailable
 from moe_plugin.tune.spec import model_spec
 
 
@@ -69,6 +69,8 @@ class Serving:
                 journal.attempt(key, partial(self.measure, name, start), hang=0)
 
     def measure(self, name: str, start: str, loads: Sequence[str] = tuple(LOADS)) -> Result:
+        if start == "spread" and self.toy and "kv_lora_rank" in models.MODELS[name]:
+            raise Unavailable("it needs prefix caching, which vLLM's MLA lacks on a CPU")
         print(f"Serving {name}: {start}", flush=True)
         model = models.write(name, self.folder / name, self.toy)
         arguments = [str(model), *ARGUMENTS.split(), *self.vllm_arguments]
