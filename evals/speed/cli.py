@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cpu" if toy else "cuda:0")
     machine, name = results.describe(device), store.slug(store.device_name(device))
     home = bootstrap.ROOT / "evals" / "results" if everything and not toy else bootstrap.BUILD
-    out = arguments.out or home / f"speed-{name}.json"
+    out = arguments.out or home / f"{'speed' if everything else arguments.mode}-{name}.json"
     work = arguments.work or (bootstrap.BUILD if everything else None)
     deadline = arguments.seconds and time.time() + arguments.seconds
 

@@ -9,11 +9,11 @@ import torch
 
 from evals.speed import floor, peers
 from evals.speed.suite import Job
-from moe_kernels import tiles
+from moe_kernels import KernelMismatch, tiles
 from moe_plugin.tune import timing
 from moe_plugin.tune.journal import Journal, Result
 from moe_plugin.tune.sweep import sweep
-from moe_plugin.tune.workload import Case, Workload
+from moe_plugin.tune.workload import Case, Run, Workload
 
 
 def measure(
@@ -33,6 +33,14 @@ def rehearse(job: Job, device: torch.device, journal: Journal) -> None:
     _run(job, Workload(job.spec, device, rehearsal=True), journal, lambda _: None)
 
 
+def _ours(case: Case, run: Run) -> Result:
+    """A result that is only as close as a peer's is a failure, but its time is still of use."""
+    try:
+        return case.measure(run, ours=True)
+    except KernelMismatch as mismatch:
+        return case.measure(run, ours=False) | {"error": f"timed, but imprecise: {mismatch}"}
+
+
 def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal], object]) -> None:
     spec = job.spec
     peer = functools.cache(partial(peers.make, workload=workload))
@@ -48,9 +56,9 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         if name != "ours":
             return peer(name)(case)
         if case.op == "routing":
-            return case.measure(workload.our_routing(), ours=True)
+            return _ours(case, workload.our_routing())
         compile_ours()
-        return case.measure(workload.ours(), ours=True)
+        return _ours(case, workload.ours())
 
     for op, draw, tokens in job.cells():
         if workload.rehearsal and draw != job.draws[0]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-COMMON = {
+COMMON: dict[str, Any] = {
     "hidden_act": "silu",
     "norm_topk_prob": True,
     "num_experts_per_tok": 8,
@@ -37,7 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
     },
     # One of eight tensor-parallel ranks: an eighth of the heads, the widths and the vocabulary.
-    # With fewer layers, a step would take less time on the GPU than vLLM takes to schedule it.
+    # With fewer layers, a step could take less time on the GPU than vLLM takes to schedule it.
     "deepseek-v3-tp8": {
         "architectures": ["DeepseekV3ForCausalLM"],
         "model_type": "deepseek_v3",

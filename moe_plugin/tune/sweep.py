@@ -48,7 +48,7 @@ def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
     results[together] = measure(together)
     best = min(times(), key=times().__getitem__)
     # The least of many noisy times is too low, so the winner is timed afresh, beside the rule.
-    rule_us = measure(rule, "final").get("us", results[rule]["us"])
+    rule_us = (results[rule] | measure(rule, "final"))["us"]
     best_us = measure(best, "final").get("us", math.inf)
     gains = best_us < (1 - NOISE) * rule_us
     outcome = {

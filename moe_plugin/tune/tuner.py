@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.progress import track
 
 from moe_kernels import tiles
 from moe_plugin import settings
@@ -139,6 +138,8 @@ def _measure(
     spec: Spec, device: torch.device, counts: Sequence[int], deadline: float, journal: Journal
 ) -> None:
     settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
+    from rich.progress import track
+
     from moe_plugin.tune.vllm_layer import VllmLayer
 
     logging.getLogger("vllm").setLevel(logging.ERROR)  # its advice would break up the progress bar
@@ -166,7 +167,7 @@ def _point(spec: Spec, tokens: int, journal: Journal) -> Point:
             reason = result.get("error") or result.get("skipped") or "out of time; raise --seconds"
             raise TuneError(f"{CONTENDERS[name]} could not be timed on {tokens} tokens: {reason}")
     swept = journal.results.get(("sweep", spec.format, spec.name, tokens), {})
-    rule_us = swept.get("rule_us", results["ours"]["us"])
+    rule_us: float = swept.get("rule_us") or results["ours"]["us"]
     return Point(
         tokens,
         rule_us,

@@ -9,6 +9,7 @@ from importlib import metadata
 import pytest
 import torch
 
+import moe_kernels
 from evals.speed import bootstrap, cli, floor, layers, peers, results, suite
 from evals.speed.steps import Session
 from moe_kernels import Routing
@@ -93,6 +94,20 @@ def test_peers_that_are_missing_wrong_or_broken_cost_only_their_own_figures(tmp_
         assert list(cell["errors"]) == ["wrong", "broken"]
     assert [row["tried"] > 1 for row in report["sweeps"]] == [True, True]
     assert not list(results.our_failures(report))
+
+
+@pytest.mark.parametrize(("factor", "timed"), [(1.1, True), (2.5, False)])
+def test_our_own_wrong_result_is_a_failure(factor, timed, tmp_path, monkeypatch):
+    def layer(*arguments):
+        return factor * moe_kernels.reference.fused_moe(*arguments)
+
+    monkeypatch.setattr(moe_kernels, "fused_moe", layer)
+    journal = Journal(tmp_path / "journal")
+    layers.measure([suite.Job(TINY, [1], ["layer"], peers=[])], CPU, id, journal)
+    report = results.save(tmp_path / "speed.json", results.describe(CPU), journal)
+    (failure,) = results.our_failures(report)
+    assert "differ from the reference" in failure
+    assert (report["cells"][0]["ours_us"] is not None) == timed
 
 
 def test_layers_compile_side_by_side_and_those_figures_are_dropped(tmp_path, monkeypatch):
