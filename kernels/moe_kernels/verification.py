@@ -47,10 +47,12 @@ def verify(
     logits_dtype: torch.dtype,
     max_tokens: int,
     padding: bool = False,
+    fp8_input: bool = False,
 ) -> None:
     """Raise `KernelMismatch` if `fused_moe` or `fused_experts` is wrong on up to `max_tokens`.
 
-    `dtype` is the activations'. With `padding`, `fused_moe` also runs with a padding mask.
+    `dtype` is the activations'. With `padding`, `fused_moe` also runs with a padding mask. With
+    `fp8_input`, `fused_experts` is also given FP8, with float32 and with packed UE8M0 scales.
     Experts beyond `num_experts` are taken as shared ones, appended to every token's ids; such a
     layer has no `fused_moe`.
     """
@@ -67,14 +69,16 @@ def verify(
         weights, ids = reference.grouped_topk(logits, routing)
         weights = torch.cat([weights, weights.new_ones(tokens, len(shared))], 1)
         ids = torch.cat([ids, shared.int().expand(tokens, -1)], 1)
-        expected = reference.fused_experts(
-            x[rows], weights[rows], ids[rows], experts, out_dtype=torch.float32
-        )
-        allowed = tolerance(x[rows], weights[rows], ids[rows], experts, dtype)
-
-        for index_dtype in (torch.int32, torch.int64):
-            got = ops.fused_experts(x, weights, ids.to(index_dtype), experts)
-            compare(f"fused_experts on {tokens} tokens", got[rows], expected, allowed)
+        forms = [*_fp8_forms(x, experts), (x, None)] if fp8_input else [(x, None)]
+        for values, x_scale in forms:
+            expected, allowed = _expected(
+                values, x_scale, rows, weights[rows], ids[rows], experts, dtype
+            )
+            for indices in (ids, ids.long()):
+                got = ops.fused_experts(
+                    values, weights, indices, experts, x_scale=x_scale, out_dtype=dtype
+                )
+                compare(f"fused_experts on {tokens} tokens", got[rows], expected, allowed)
         if len(shared):
             continue
         got = ops.fused_moe(x, logits, routing, experts)
@@ -101,11 +105,9 @@ def verify_batched(experts: Experts, *, dtype: torch.dtype, capacity: int) -> No
     counts = (torch.arange(count, dtype=torch.int32, device=device) % 3).clamp(max=capacity)
     counts[-1] = _positive("capacity", capacity)
     source = _activations(inputs, experts, dtype, capacity)
-    forms: list[tuple[Tensor, Tensor | None]] = [(source, None)]
-    if experts.quantized:
-        values, scale = fp8.quantize(source, (1, experts.group), ue8m0=True)
-        forms += [(values, scale), (values, fp8.pack_ue8m0(scale))]
-
+    forms = (
+        [*_fp8_forms(source, experts), (source, None)] if experts.quantized else [(source, None)]
+    )
     rows = _sample(capacity, device)
     for values, x_scale in forms:
         out = ops.batched_experts(
@@ -115,16 +117,34 @@ def verify_batched(experts: Experts, *, dtype: torch.dtype, capacity: int) -> No
             x_scale=None if x_scale is None else x_scale.expand(count, -1, -1),
             out_dtype=dtype,
         )
-        x = values.float()[rows].to(values.dtype)
-        x_scale = None if x_scale is None else x_scale[rows]
         weights = torch.ones(len(rows), 1, device=device)
         for expert in sorted({0, min(1, count - 1), count // 2, count - 1}):
             ids = torch.where(rows < counts[expert], expert, -1)[:, None]
-            expected = reference.fused_experts(
-                x, weights, ids, experts, x_scale=x_scale, out_dtype=torch.float32
-            )
-            allowed = tolerance(x, weights, ids, experts, dtype, x_scale)
+            expected, allowed = _expected(values, x_scale, rows, weights, ids, experts, dtype)
             compare(f"batched_experts, expert {expert}", out[expert, rows], expected, allowed)
+
+
+def _expected(
+    x: Tensor,
+    x_scale: Tensor | None,
+    rows: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    experts: Experts,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The reference's result for some `rows` of `x`, and the error allowed in it."""
+    sample = x.view(torch.uint8)[rows].view(x.dtype)  # torch does not index FP8 on every device
+    scale = None if x_scale is None else x_scale[rows]
+    expected = reference.fused_experts(
+        sample, weights, ids, experts, x_scale=scale, out_dtype=torch.float32
+    )
+    return expected, tolerance(sample, weights, ids, experts, dtype, scale)
+
+
+def _fp8_forms(x: Tensor, experts: Experts) -> list[tuple[Tensor, Tensor | None]]:
+    values, scale = fp8.quantize(x, (1, experts.group), ue8m0=True)
+    return [(values, scale), (values, fp8.pack_ue8m0(scale))]
 
 
 def _activations(inputs: Inputs, experts: Experts, dtype: torch.dtype, tokens: int) -> Tensor:

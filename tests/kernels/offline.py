@@ -118,6 +118,7 @@ def describe(kernel: Any) -> dict[str, Any]:
             bool(re.match(r"(ATOM|RED\.|REDG).*F(16|32|64)", op)) for op in opcodes
         ),
         "matrix_waits": opcodes.count("WARPGROUP.DEPBAR.LE"),
+        "wide_accesses": sum(bool(re.match(r"(LDG|STG)\..*(64|128)", op)) for op in opcodes),
         "weight_buffers": _weight_buffers(kernel.asm["ttgir"]),
         **{opcode: families.count(opcode) for opcode in OPCODES if opcode in families},
     }

@@ -37,6 +37,7 @@ def test_kernels_compile_well(target):
         assert not kernel["float_atomics"], kernel
         if kernel["name"] == "routing_kernel":
             assert kernel["shared"] == 0, f"a token is spread over warps: {kernel}"
+            assert not kernel["wide_accesses"], f"Triton trusted by_warp's first hint: {kernel}"
         if kernel["name"] in PRODUCTS:
             check_product(kernel, weight_format)
 

@@ -34,6 +34,12 @@ def test_right_kernels_pass_and_no_seed_is_disturbed(launches):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_fp8_input_is_verified_on_request(launches):
+    case = make_case(1, shape=SHAPE)
+    verify(case.routing, case.experts, num_experts=4, max_tokens=1, fp8_input=True, **TYPES)
+    assert launches.count("decode_down_kernel") == 3 * 2 + 1  # forms × types of ids, and fused_moe
+
+
 def test_appended_shared_experts():
     case = make_case(1, shape=replace(SHAPE, num_experts=5, routing=Routing(2), biased=False))
     verify(case.routing, case.experts, num_experts=4, max_tokens=1, **TYPES)

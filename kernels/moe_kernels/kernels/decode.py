@@ -73,18 +73,13 @@ def decode(
     partials = x.new_empty((parts, tokens, layer.hidden), dtype=torch.float32)
     x_group, scales = input_scale_arguments(x, x_scale, experts)
     w2 = weights_of(experts, "w2")
+    weights, ids = choices or (None, None)
     launch(
         decode_gate_up_kernel,
         (machine.sms * gate_up.occupancy,),
         device,
         *(matrices(x), *scales, experts.a13_scale, weights_of(experts, "w13"), w2),
-        *(
-            *routing,
-            *(choices or (None, None)),
-            dense(experts.expert_map),
-            experts.num_local,
-            tokens,
-        ),
+        *(*routing, weights, ids, dense(experts.expert_map), experts.num_local, tokens),
         *(entries, shares, inner, arrivals),
         *(layer, router, gate_up, x_group, len(arrivals), plan.prefetch),
         num_warps=gate_up.warps,
