@@ -45,19 +45,20 @@ def isolated(
     context = create_forward_context(None, site.vllm_config, is_padding=padding)
     context.all_moe_layers = None  # find the layer by name, not by its turn in a forward pass
     router, accelerators = site.runner.router, [] if device.type == "cpu" else [device]
+    managers: list[Any] = [
+        torch.inference_mode(),
+        torch.random.fork_rng(accelerators, device_type=device.type),
+        set_default_torch_dtype(torch.float32),
+        set_current_vllm_config(site.vllm_config),
+        override_forward_context(context),
+        patched(router, capture_fn=None, _routing_replay_out=None),
+        patched(site.layer, routing_sink=None),
+        *_without_load_balancing(site),
+        *_without_other_ranks(site, tokens),
+        *_own_workspace(device),
+    ]
     with ExitStack() as stack:
-        for manager in (
-            torch.inference_mode(),
-            torch.random.fork_rng(accelerators, device_type=device.type),
-            set_default_torch_dtype(torch.float32),
-            set_current_vllm_config(site.vllm_config),
-            override_forward_context(context),
-            patched(router, capture_fn=None, _routing_replay_out=None),
-            patched(site.layer, routing_sink=None),
-            *_without_load_balancing(site),
-            *_without_other_ranks(site, tokens),
-            *_own_workspace(device),
-        ):
+        for manager in managers:
             stack.enter_context(manager)
         yield
 

@@ -10,16 +10,16 @@ from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import
     RoutingSimulatorRouter,
 )
 
-from moe_kernels import Routing
+from moe_kernels import Routing, reference
 from moe_plugin.audit import probes
 from moe_plugin.audit.baseline import baseline
 from moe_plugin.audit.expectation import Expectation, declared_routing
 from moe_plugin.audit.fit import Fit, fit, same
 from moe_plugin.audit.isolation import isolated, local_experts
 from moe_plugin.audit.passes import BareLayer, Block, Trace
-from moe_plugin.audit.site import OpaqueBlock, Site, Unmeasurable
+from moe_plugin.audit.site import Site, Unmeasurable
 from moe_plugin.layers.device import current_device
-from moe_plugin.log import summary
+from moe_plugin.log import logger, summary
 
 DECODE_TOKENS = 3
 BATCH_TOKENS = 24  # past the size up to which kernels take their decode path
@@ -34,7 +34,8 @@ class Measurement:
         shared: The factor on the shared experts' output, if the layer holds them.
         routes_right: Whether the experts and their shares were the reference's.
         monolithic: Whether a kernel did the routing.
-        opaque: Why only the layer was measured, and not the block around it.
+        caveat: How much less than the block was measured, and why.
+        router_only: `outer` was read from the runner, as nothing past the router could be run.
     """
 
     inner: float
@@ -42,7 +43,8 @@ class Measurement:
     shared: float | None
     routes_right: bool
     monolithic: bool
-    opaque: str | None = None
+    caveat: str | None = None
+    router_only: bool = False
 
     @property
     def factor(self) -> float:
@@ -50,39 +52,67 @@ class Measurement:
 
 
 def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
-    """Probe the block with `tokens` tokens on each rank. Raises `Unmeasurable`."""
-    device = current_device()
+    """Probe the block, or failing that the layer, or its router. Raises `Unmeasurable`."""
     if isinstance(site.runner.router, RoutingSimulatorRouter):
         raise Unmeasurable("its routing is simulated")
-    if any(p.device.type != device.type for p in site.block.parameters() if p.numel()):
-        raise Unmeasurable("its weights are offloaded")
-    total = tokens * site.runner.moe_config.sp_size
-    # With and without a padding mask, which some layers choose their path by.
-    padding = (
-        torch.zeros(total, dtype=torch.bool, device=device) if tokens <= DECODE_TOKENS else None
-    )
-    with _failing_as(Unmeasurable), isolated(site, device, padding, total):
+    try:
         try:
             if site.vllm_config.kernel_config.monokernel:
-                raise OpaqueBlock("--monokernel decodes with the model's own kernels")
-            with _failing_as(OpaqueBlock):
-                return _measure(site, expected, Block(site, total, device))
-        except OpaqueBlock as reason:
+                raise Unmeasurable("--monokernel decodes with the model's own kernels")
+            return _probe(Block, site, expected, tokens)
+        except Unmeasurable as reason:
             if expected.routing is None:  # only the block can make this router's input
                 raise
-            bare = _measure(site, expected, BareLayer(site, total, device))
-            return replace(bare, opaque=str(reason))
+            bare = _probe(BareLayer, site, expected, tokens)
+            return replace(bare, caveat=f"only vLLM's layer was measured, because {reason}")
+    except Unmeasurable as reason:
+        if expected.routing is None:
+            raise
+        routed = _probe_router(site, expected, expected.routing, tokens)
+        return replace(routed, caveat=f"only its router was measured, because {reason}")
 
 
 @contextmanager
-def _failing_as(kind: type[Unmeasurable]) -> Iterator[None]:
+def _unmeasurable_on_error() -> Iterator[None]:
     """A model that cannot run outside a real forward pass is unmeasured, not wrong."""
     try:
         yield
     except Unmeasurable:
         raise
     except Exception as error:
-        raise kind(f"the probe failed with {summary(error)}") from error
+        logger.debug("moe-plugin: a probe failed", exc_info=True)
+        raise Unmeasurable(f"the probe failed with {summary(error)}") from error
+
+
+@_unmeasurable_on_error()
+def _probe(subject: type[Block], site: Site, expected: Expectation, tokens: int) -> Measurement:
+    device, total = current_device(), tokens * site.runner.moe_config.sp_size
+    if any(p.device.type != device.type for p in site.block.parameters() if p.numel()):
+        raise Unmeasurable("its weights are offloaded")
+    # With and without a padding mask, which some layers choose their path by.
+    padding = torch.zeros(total, dtype=torch.bool, device=device)
+    with isolated(site, device, padding if tokens <= DECODE_TOKENS else None, total):
+        return _measure(site, expected, subject(site, total, device))
+
+
+@_unmeasurable_on_error()
+def _probe_router(site: Site, expected: Expectation, routing: Routing, tokens: int) -> Measurement:
+    moe, runner = site.runner.moe_config, site.runner
+    blank = torch.zeros(
+        tokens, moe.num_logical_experts, dtype=moe.router_logits_dtype, device=current_device()
+    )
+    logits = _logits(site, expected, blank)
+    hidden = blank.new_zeros(tokens, moe.hidden_dim, dtype=moe.in_dtype)
+    routed = runner.router._compute_routing(hidden, logits, torch.int32)
+    shares, unit = (
+        blank.float().scatter_add(1, ids.long(), weights)
+        for weights, ids in (routed, reference.grouped_topk(logits, routing))
+    )
+    inner = fit(shares, unit)
+    right = inner.holds and torch.equal(shares != 0, unit != 0)
+    guarded = expected.stream_divisor != 1.0 and runner.shared_experts is not None
+    outer = (runner.routed_scaling_factor or 1.0) * (1.0 if guarded else expected.stream_divisor)
+    return Measurement(inner.gain, outer, None, right, monolithic=False, router_only=True)
 
 
 def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
@@ -101,7 +131,7 @@ def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
     outer = _through_block(site, trace, routed)
     halved = fit(block.replay(trace, routed=0.5) - silent, routed)
     if not (outer.holds and same(halved.gain, 0.5)):
-        raise OpaqueBlock("the block's output is not a multiple of its routed experts'")
+        raise Unmeasurable("the block's output is not a multiple of its routed experts'")
     scale, shared = expected.stream_divisor, None
     if trace.shared is not None:
         passed = fit(block.replay(trace, shared=1.0) - silent, trace.shared)

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 
 from moe_plugin.audit.isolation import patched
-from moe_plugin.audit.site import OpaqueBlock, Site, Unmeasurable
+from moe_plugin.audit.site import Site, Unmeasurable
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Block:
         try:
             signature.bind(x, **extra)
         except TypeError:
-            raise OpaqueBlock(f"{type(block).__name__} needs more than hidden states") from None
+            raise Unmeasurable(f"{type(block).__name__} needs more than hidden states") from None
         if type(block).__module__.startswith("transformers"):
             x = x[None]  # its blocks take [batch, tokens, hidden]
         return lambda: block(x.clone(), **extra)
@@ -81,7 +81,7 @@ class Block:
         ):
             self._call()
         if not {"hidden", "routed"} <= seen.keys():
-            raise OpaqueBlock(f"{type(self.site.block).__name__} goes around vLLM's runner")
+            raise Unmeasurable(f"{type(self.site.block).__name__} goes around vLLM's runner")
         return Trace(**seen)
 
     def replay(self, trace: Trace, routed: float = 0.0, shared: float = 0.0) -> Tensor:
@@ -105,7 +105,7 @@ class Block:
         output = self.call()
         output = output[0] if isinstance(output, tuple) else output
         if not isinstance(output, Tensor):
-            raise OpaqueBlock(f"{type(self.site.block).__name__} leaves its output unfinished")
+            raise Unmeasurable(f"{type(self.site.block).__name__} leaves its output unfinished")
         return output.flatten(0, -2).double()
 
 

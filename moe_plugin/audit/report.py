@@ -29,6 +29,7 @@ class Finding:
     expected_factor: float | None = None
     measured_factor: float | None = None
     detail: str = ""
+    repairs: tuple[str, ...] = ()
 
 
 def parts_of(site: Site) -> Parts:

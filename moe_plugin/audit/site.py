@@ -10,10 +10,6 @@ class Unmeasurable(Exception):
     """The probes cannot tell what this layer does. The message says why."""
 
 
-class OpaqueBlock(Unmeasurable):
-    """The block cannot be measured, though the layer inside it may be."""
-
-
 @dataclass(frozen=True)
 class Site:
     runner: Any

@@ -87,9 +87,12 @@ def _run(site: Site) -> None:
     graphs = site.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     captured = earlier is not None and graphs
     kind = (type(site.block), type(site.method), type(site.kernel))
-    finding = audit(site, thorough=_is_first(site, kind), may_repair=not captured)
-    if earlier is not None and (earlier.verdict, finding.verdict) == ("repaired", "ok"):
-        finding = replace(finding, verdict="repaired", detail=earlier.detail)
+    finding = audit(
+        site,
+        thorough=_is_first(site, kind),
+        may_repair=not captured,
+        earlier_repairs=earlier.repairs if earlier else (),
+    )
     if captured and finding.verdict == "refused":
         advice = "No repair reaches CUDA graphs already captured: restart with these weights."
         finding = replace(finding, detail=f"{finding.detail} {advice}")

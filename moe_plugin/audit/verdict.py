@@ -15,18 +15,24 @@ from moe_plugin.audit.measure import BATCH_TOKENS, DECODE_TOKENS, Measurement, m
 from moe_plugin.audit.repairs import repair
 from moe_plugin.audit.report import Finding, Verdict
 from moe_plugin.audit.site import Site, Unmeasurable
-from moe_plugin.log import logger
 
 MOST_REPAIRS = 3  # the choice of experts, the model's factor, the kernel's
 USE_BFLOAT16 = "Serve with --dtype bfloat16."
 REPORT_IT = "Try another --moe-backend or quantization, and report this to vLLM."
 
 
-def audit(site: Site, *, thorough: bool = True, may_repair: bool = True) -> Finding:
+def audit(
+    site: Site,
+    *,
+    thorough: bool = True,
+    may_repair: bool = True,
+    earlier_repairs: Sequence[str] = (),
+) -> Finding:
     """Measure a layer, repair it where that is certain, and measure again.
 
     Args:
         thorough: Probe the kernels' batch path as well as their decode path.
+        earlier_repairs: Those of an earlier load, which still hold.
     """
     try:
         expected = expect(site)
@@ -34,7 +40,7 @@ def audit(site: Site, *, thorough: bool = True, may_repair: bool = True) -> Find
         return Finding("refused", detail=f"{error}.")
     sizes = (DECODE_TOKENS, BATCH_TOKENS) if thorough else (DECODE_TOKENS,)
     half_precision = float16_fault(site, expected)
-    measured, mended = None, []
+    measured, mended = None, list(earlier_repairs)
     try:
         measured = _worst(site, expected, sizes)
         while may_repair and not _right(expected, measured) and len(mended) < MOST_REPAIRS:
@@ -44,17 +50,16 @@ def audit(site: Site, *, thorough: bool = True, may_repair: bool = True) -> Find
             mended.append(fault)
             measured = _worst(site, expected, sizes)
     except Unmeasurable as reason:
-        logger.debug("moe-plugin: cannot measure %s", site.runner.layer_name, exc_info=True)
         if measured is None and not half_precision:
             return Finding("unverified", expected.factor, detail=str(reason))
 
-    factor = None if measured is None else round(measured.factor, 4)
+    factor = None if measured is None or measured.router_only else round(measured.factor, 4)
     if half_precision or measured is None:
         return Finding("refused", expected.factor, factor, f"{half_precision}. {USE_BFLOAT16}")
     if _right(expected, measured):
-        verdict: Verdict = "repaired" if mended else "unverified" if measured.opaque else "ok"
-        notes = [*mended, _only_layer(measured)] if measured.opaque else mended
-        return Finding(verdict, expected.factor, factor, "; ".join(notes))
+        verdict: Verdict = "repaired" if mended else "unverified" if measured.caveat else "ok"
+        notes = [*mended, measured.caveat] if measured.caveat else mended
+        return Finding(verdict, expected.factor, factor, "; ".join(notes), tuple(mended))
     if doubt := _doubt(site, expected, measured):
         return Finding("unverified", expected.factor, factor, doubt)
     return Finding("refused", expected.factor, factor, _cause(site, expected, measured))
@@ -80,18 +85,14 @@ def _doubt(site: Site, expected: Expectation, measured: Measurement) -> str | No
     if not expected.named:
         return "the block scales its output, and the config names no factor that we know"
     if same(measured.factor, 1.0) and given_factor(site) == 1.0:
-        if measured.opaque:
-            return _only_layer(measured)
+        if measured.caveat:
+            return measured.caveat
         if used_outside_block(site):
             return "the model applies the factor outside the MoE block, where probes do not reach"
     powers = (expected.factor**power for power in (-1, 0, 1, 2))
     if expected.routing is None and not any(same(measured.factor, power) for power in powers):
         return "the model's own routing scales its weights in a way that we do not know"
     return None
-
-
-def _only_layer(measured: Measurement) -> str:
-    return f"only vLLM's layer was measured, because {measured.opaque}"
 
 
 def _cause(site: Site, expected: Expectation, measured: Measurement) -> str:

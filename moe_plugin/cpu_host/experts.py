@@ -38,6 +38,7 @@ def install() -> None:
         gelu_tanh_and_mul,
         swigluoai_and_mul,
         situ_and_mul,
+        gelu_quick,
     )
 
 
@@ -101,6 +102,11 @@ def gelu_and_mul(output: Tensor, x: Tensor, approximate: str = "none") -> None:
 
 def gelu_tanh_and_mul(output: Tensor, x: Tensor) -> None:
     gelu_and_mul(output, x, "tanh")
+
+
+def gelu_quick(output: Tensor, x: Tensor) -> None:
+    """Vision towers look this one up as they are built."""
+    torch.mul(x, torch.sigmoid(1.702 * x), out=output)
 
 
 def silu_and_mul_with_clamp(

@@ -124,7 +124,7 @@ def _kind(layer: Any, method: Any, weight_format: str) -> LayerKind:
             hidden, intermediate, moe.in_dtype, moe.moe_parallel_config
         )
     names = {value: name for name, value in (shapes.BLOCK_SHAPES | shapes.FLOAT_FORMATS).items()}
-    detail = moe.in_dtype if weight_format == "unquantized" else formats.block_shape(method)
+    detail: Any = moe.in_dtype if weight_format == "unquantized" else formats.block_shape(method)
     return LayerKind(
         format=names.get(detail, weight_format),
         dtype=moe.in_dtype,

@@ -30,8 +30,9 @@ def routing_of(source: Any, num_experts: int) -> Routing:
 
     As in vLLM, groups are ignored unless each holds the same number of experts, and more than one.
     """
-    groups, kept = getattr(source, "num_expert_group", None), getattr(source, "topk_group", None)
-    grouped = getattr(source, "use_grouped_topk", True) and groups and kept and kept < groups
+    groups = getattr(source, "num_expert_group", None) or 1
+    kept = getattr(source, "topk_group", None) or groups
+    grouped = getattr(source, "use_grouped_topk", True) and kept < groups
     if not grouped or num_experts % groups or num_experts == groups:
         groups = kept = 1
     return Routing(
@@ -47,10 +48,10 @@ def routing_of(source: Any, num_experts: int) -> Routing:
 
 def beyond_routing(router: Any) -> str | None:
     """What this router does that a `Routing` cannot say, if anything."""
-    if not isinstance(router, tuple(REPLACEMENTS)):
-        return f"the layer has its own router, {type(router).__name__}"
     if getattr(router, "custom_routing_function", None) is not None:
         return "the model has its own routing function"
+    if not any(isinstance(router, stock) for stock in REPLACEMENTS):
+        return f"the layer has its own router, {type(router).__name__}"
     if getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None:
         return "the layer routes by token id"
     if getattr(router, "num_fused_shared_experts", 0):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import make_checkpoint, reference_logprobs
-from tests.support.quantized import quantize_checkpoint
+from tests.support.quantized import assert_factor_once, quantize_checkpoint
 from tests.support.server import serve
 
 EXPERTS = {
@@ -15,15 +15,6 @@ EXPERTS = {
     "gptq": "CPUExpertsInt4",
     "awq": "CPUExpertsInt4",
 }
-
-
-def assert_factor_once(served, rounded):
-    """Rounding flips an expert here and there, so the median token speaks."""
-    right, dropped, doubled = (
-        (served - reference_logprobs(rounded, routed_scaling_factor=factor)).abs().median()
-        for factor in (2.5, 1.0, 6.25)
-    )
-    assert right < min(dropped, doubled) / 5
 
 
 @pytest.mark.parametrize("scheme", EXPERTS)

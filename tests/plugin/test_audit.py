@@ -247,11 +247,27 @@ def test_a_reload_keeps_the_repair_and_a_new_fault_stops_the_worker(toy, monkeyp
         reload(toy, block)
 
 
-def test_no_repair_behind_a_captured_graph(toy, monkeypatch):
+def test_without_weights_the_router_is_still_repaired(toy, monkeypatch):
     monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
     block = toy.build(routed_scaling_factor=2.5)
     with monkeypatch.context() as dummy_weights:
         scale_result(dummy_weights, block.experts.routed_experts, "forward_modular", 0.0)
+        report = toy.load(block)
+    assert (report["verdict"], report["measured_factor"]) == ("repaired", None)
+    assert "only its router was measured" in report["detail"]
+    report = reload(toy, block)
+    assert report["measured_factor"] == pytest.approx(2.5, rel=0.01)
+    assert report["detail"] == "vLLM's router dropped the factor"
+    assert toy.error(block, routed_scaling_factor=2.5) < 0.02
+
+
+def test_no_repair_behind_a_captured_graph(toy, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
+    block = toy.build(**IN_ROUTER)
+    monolithic.use_mxint4(block, monkeypatch)
+    with monkeypatch.context() as dummy_weights:
+        scale_result(dummy_weights, block.experts.routed_experts, "forward_monolithic", 0.0)
         assert toy.load(block)["verdict"] == "unverified"
     with pytest.raises(SystemExit, match="CUDA graphs"):
         reload(toy, block)

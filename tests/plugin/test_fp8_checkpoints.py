@@ -42,6 +42,7 @@ def forward(site, tokens=12):
         "fp8_block_ue8m0_packed",
         "ct_fp8_block",
         "modelopt_fp8_block",
+        "quark_fp8_block",
     ],
 )
 def test_block_scales_as_published(tmp_path, scheme):
@@ -90,7 +91,7 @@ def as_rank(monkeypatch, **place):
     monkeypatch.setattr(factory, "make_parallel_config", lambda **_: alone)
 
 
-@pytest.mark.parametrize("scheme", ["fp8_block", "ct_fp8_block"])
+@pytest.mark.parametrize("scheme", ["fp8_block", "ct_fp8_block", "quark_fp8_block"])
 def test_shards_of_192_sum_to_the_whole(tmp_path, monkeypatch, scheme):
     folder, rounded = checkpoint(tmp_path, scheme, moe_intermediate_size=768)
     total = 0

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_kernels import fp8
-from tests.support.checkpoints import edit_config
+from tests.support.checkpoints import PROMPT, edit_config, reference_logprobs
 
 EXPERT = re.compile(r"\.experts\.\d+\.\w+_proj\.weight$")
 GROUP = 32
@@ -35,6 +35,15 @@ def quantize_checkpoint(source: Path, folder: Path, scheme: str) -> tuple[Path, 
         save_file(contents, target / "model.safetensors", {"format": "pt"})
     edit_config(folders[0], quantization_config=describe(others))
     return folders
+
+
+def assert_factor_once(served, rounded, tokens=PROMPT):
+    """For the last tokens' logprobs. Rounding flips an expert here and there, hence the median."""
+    oracles = (
+        reference_logprobs(rounded, tokens, routed_scaling_factor=f) for f in (2.5, 1.0, 6.25)
+    )
+    right, dropped, doubled = ((served - each[-len(served) :]).abs().median() for each in oracles)
+    assert right < min(dropped, doubled) / 5
 
 
 def _fp8(block, scale_name, encode=lambda scale: scale, ue8m0=False, **extra):
@@ -107,6 +116,22 @@ def _modelopt_blocks(others):
     return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
+def _quark_blocks(others):
+    e4m3 = {"dtype": "fp8_e4m3", "symmetric": True}
+    scheme = {
+        "weight": e4m3 | {"qscheme": "per_block", "block_size": BLOCK, "is_dynamic": False},
+        "input_tensors": e4m3 | {"qscheme": "per_group", "group_size": 128, "is_dynamic": True},
+    }
+    return {
+        "quant_method": "quark",
+        "export": {"kv_cache_group": [], "pack_method": "reorder"},
+        "global_quant_config": scheme,
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+        "exclude": others,
+    }
+
+
 def _ue8m0(dtype):
     store = _fp8(BLOCK, "weight_scale_inv", lambda s: fp8.pack_ue8m0(s, dtype), ue8m0=True)
     return store, _deepseek(weight_block_size=BLOCK, scale_fmt="ue8m0")
@@ -147,6 +172,7 @@ SCHEMES = {
         lambda others: {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": others},
     ),
     "modelopt_fp8_block": (_fp8(BLOCK, "weight_scale_inv"), _modelopt_blocks),
+    "quark_fp8_block": (_fp8(BLOCK, "weight_scale"), _quark_blocks),
     "gptq": (
         _gptq,
         lambda others: {
