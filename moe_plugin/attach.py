@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
 from moe_plugin.audit import trigger
-from moe_plugin.audit.factor import with_float_factors
+from moe_plugin.clean_config import with_float_factors
 from moe_plugin.layers import routers, splits
 from moe_plugin.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.layers.runner import PluginMoERunner

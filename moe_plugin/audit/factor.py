@@ -45,16 +45,6 @@ def configured_factor(config: Any, given: float = 1.0) -> float | None:
     return values.pop()
 
 
-def with_float_factors(config: Any) -> Any:
-    """A parsed `config.json` with a factor of 16 made 16.0. transformers rejects the integer."""
-    if not isinstance(config, dict):
-        return config
-    return {
-        key: float(value) if key in KEYS and type(value) is int else with_float_factors(value)
-        for key, value in config.items()
-    }
-
-
 def _lookup(config: Any, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)

@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 import sys
+import warnings
 from typing import Any
 
 from rich.console import Console
@@ -55,7 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.update(MOE_PLUGIN_CPU="1", MOE_PLUGIN_MODE="off", MOE_KERNELS_INTERPRET="0")
     os.environ.update(VLLM_PLUGINS="moe_plugin", VLLM_TARGET_DEVICE="cuda")
     if not arguments.verbose:
-        os.environ.update(VLLM_LOGGING_LEVEL="CRITICAL", TRANSFORMERS_VERBOSITY="error")
+        logging.disable(logging.ERROR)
+        warnings.simplefilter("ignore")
     settings.validate()
     settings.enter_cpu_host()
 
@@ -85,14 +88,16 @@ def _print_table(layers: list[dict[str, Any]], sentence: str) -> None:
     def factor(value: float | None) -> str:
         return "-" if value is None else f"{value:.4g}"
 
-    table = Table("MoE layers", "Expected", "Stock vLLM", "With the plugin", box=None)
+    table = Table(
+        "First layer", "Layers", "Expected", "Stock vLLM", "With plugin", box=None, pad_edge=False
+    )
     table.columns[0].overflow = "fold"
     notes = []
     for layer in layers:
-        others = f" and {layer['count'] - 1} like it" if layer["count"] > 1 else ""
         sides = layer["stock"], layer["plugin"]
         table.add_row(
-            Text(layer["layer"] + others),
+            Text(layer["layer"]),
+            str(layer["count"]),
             factor(layer["expected_factor"]),
             *(f"{factor(side['measured_factor'])} {side['verdict']}" for side in sides),
         )

@@ -55,11 +55,17 @@ def _side(report: dict[str, Any]) -> dict[str, Any]:
 
 def _layers(folder: Path, name: str, options: dict[str, Any]) -> Iterator[tuple[Site, int]]:
     """The first layer of each kind, and how many there are."""
+    vllm_config, sites = None, []
     try:
         vllm_config = build.configure(folder, **options)
         sites = build.sites(build.construct(vllm_config), vllm_config)
     except Exception as error:
-        raise ConfigError(f"vLLM cannot build {name} without a GPU: {_reason(error)}") from error
+        if vllm_config is None:
+            raise ConfigError(
+                f"vLLM does not take the config of {name}: {_reason(error)}"
+            ) from error
+        if vllm_config.model_config.is_moe:
+            raise ConfigError(f"vLLM cannot build {name} on a CPU: {_reason(error)}") from error
     if not sites:
         raise ConfigError(
             f"{name} has no MoE layers that vLLM routes, so there is nothing to check"

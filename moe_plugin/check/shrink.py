@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING, PretrainedConfig
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from moe_plugin.audit.factor import with_float_factors
+from moe_plugin.clean_config import with_float_factors
 from moe_plugin.model_config import NAME, ConfigError, locate
 
 WIDTH = 32

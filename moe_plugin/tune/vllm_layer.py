@@ -197,9 +197,9 @@ def _start(device: torch.device) -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     stack.enter_context(set_current_vllm_config(VllmConfig()))
     if device.type == "cpu":
-        from moe_plugin.tune import interpreted
+        from moe_plugin.cpu_host import triton_experts
 
-        interpreted.install()
+        triton_experts.install()
     return stack
 
 

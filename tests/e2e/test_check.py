@@ -60,7 +60,7 @@ def test_a_model_that_needs_the_plugin_in_a_file_from_windows(tmp_path):
         tmp_path, "\ufeff" + json.dumps(GREEDY_V2, indent=1).replace("\n", "\r\n")
     )
     assert code == 1
-    assert " ".join(output.split()).startswith("MoE layers Expected Stock vLLM With the plugin")
+    assert " ".join(output.split()).startswith("First layer Layers Expected Stock vLLM With plugin")
     assert "wrong" in output and "16 repaired" in output
 
 
@@ -83,6 +83,7 @@ def test_a_model_that_the_plugin_refuses(tmp_path):
         (DEEPSEEK_V3 | {"route_scale": 16}, "routed_scaling_factor=2.5 and route_scale=16"),
         (DEEPSEEK_V3 | {"hidden_size": "wide"}, "hidden_size"),
         (COMMON | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "no MoE layers"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "no MoE layers"),
     ],
 )
 def test_one_clear_line(tmp_path, config, message):

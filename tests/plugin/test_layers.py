@@ -12,9 +12,10 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 import moe_kernels
 from moe_plugin import settings
 from moe_plugin.audit import trigger
+from moe_plugin.cpu_host import triton_experts
 from moe_plugin.cpu_host.stand_ins import provide
 from moe_plugin.layers import choice, routers
-from moe_plugin.tune import interpreted, store
+from moe_plugin.tune import store
 from tests.support.checkpoints import make_checkpoint
 from tests.support.quantized import quantize_checkpoint
 from tests.support.toy import EXPERTS, HIDDEN, TOP_K, inputs, load_model, reports, run_block
@@ -210,7 +211,7 @@ def test_tuning_can_hand_the_layer_to_vllm(toy):
 
 
 def test_tuning_can_hand_some_batch_sizes_to_vllm(toy, calls):
-    provide("_moe_C", interpreted.moe_align_block_size, interpreted.moe_sum)
+    provide("_moe_C", triton_experts.moe_align_block_size, triton_experts.moe_sum)
     save_tuning(vllm_triton_faster=((4, 5),))
     block = toy.build(1.0)
     assert "4 to 5 tokens" in toy.load(block)["experts_reason"]

@@ -12,9 +12,16 @@ def findings(folder, **options):
     return {tuple(report[key] for key in keys) for report in reports(load_model(folder, **options))}
 
 
-def test_an_integer_factor(tmp_path):
-    edit_config(make_checkpoint(tmp_path, "deepseek_v2"), routed_scaling_factor=16)
-    assert findings(tmp_path) == {("ok", 16.0)}
+@pytest.mark.parametrize(("written", "meant"), [(16, 16.0), (None, 1.0)])
+def test_an_integer_or_null_factor(tmp_path, written, meant):
+    edit_config(make_checkpoint(tmp_path, "deepseek_v2"), routed_scaling_factor=written)
+    assert findings(tmp_path) == {("ok", meant)}
+
+
+def test_a_null_that_could_mean_one_or_the_default(tmp_path):
+    edit_config(make_checkpoint(tmp_path, "deepseek_v3"), routed_scaling_factor=None)
+    with pytest.raises(Exception, match="'routed_scaling_factor' expected float, got NoneType"):
+        load_model(tmp_path)
 
 
 def test_the_factor_under_a_key_that_the_model_does_not_read(tmp_path):

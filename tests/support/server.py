@@ -1,7 +1,6 @@
 """Real `vllm serve` processes, forked from one that has already imported vLLM."""
 
 import contextlib
-import logging
 import multiprocessing
 import os
 import signal
@@ -118,7 +117,6 @@ def _run_plugin(command, *paths):
     from moe_plugin.cli import main
 
     _become(command, {}, paths)
-    logging.disable(logging.ERROR)  # the command would set this before vLLM's first import
     sys.exit(main())
 
 

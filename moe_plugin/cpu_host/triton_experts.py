@@ -1,4 +1,4 @@
-"""vLLM's Triton experts on the CPU host, so that `vllm_layer` can be tested with no GPU.
+"""vLLM's Triton experts on the CPU host, for the tuner and the benchmark with no GPU.
 
 Their products run in Triton's interpreter. These are the CUDA kernels between the products.
 """
