@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts
+from moe_kernels.constant import Constant
 from moe_kernels.fp8 import cdiv
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
@@ -73,7 +74,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class Tile(Constant):
     """How one of the two products is cut up.
 
     Attributes:

@@ -47,6 +47,7 @@ class LayerKind:
     routing: RoutingKind
     max_tokens: int
     batched: bool
+    fp8_input: bool
 
 
 def choose_experts(layer: Any, method: Any) -> Choice:
@@ -91,6 +92,11 @@ def numerics(block_scaled: bool) -> dict[str, Any]:
         "ue8m0_activations": block_scaled and is_deep_gemm_e8m0_used(),
         "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
     }
+
+
+def arrives_in_fp8(moe: Any, block_scaled: bool) -> bool:
+    """We quantize in a launch we make anyway, unless FP8 can halve what ranks exchange."""
+    return block_scaled and moe.moe_parallel_config.use_all2all_kernels
 
 
 def _missing_feature(layer: Any, method: Any) -> str | None:
@@ -138,6 +144,7 @@ def _kind(layer: Any, method: Any, weight_format: str) -> LayerKind:
         routing=RoutingKind.of(routing_of(layer, moe.num_experts)),
         max_tokens=moe.max_num_tokens * moe.dp_size,
         batched=moe.use_batched_activation_format,
+        fp8_input=arrives_in_fp8(moe, weight_format == "fp8_block"),
     )
 
 
@@ -173,6 +180,7 @@ def _try_experts(kind: LayerKind, tuning: str | None) -> str | None:
             logits_dtype=kind.logits_dtype,
             max_tokens=tokens,
             padding=True,
+            fp8_input=kind.fp8_input,
         )
 
     return trial("experts kernels", verify)

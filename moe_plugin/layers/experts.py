@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 
 import moe_kernels
 from moe_kernels import Experts
-from moe_plugin.layers.choice import numerics
+from moe_plugin.layers.choice import arrives_in_fp8, numerics
 
 
 def library_experts(kernel: Any, w13: Tensor, w2: Tensor, **fields: Any) -> Experts:
@@ -59,9 +59,7 @@ class PluginExperts(mk.FusedMoEExpertsModular):
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        """We quantize in a launch we make anyway, unless FP8 can halve what ranks exchange."""
-        parallel = self.moe_config.moe_parallel_config
-        return self.block_shape is None or not parallel.use_all2all_kernels
+        return not arrives_in_fp8(self.moe_config, self.block_shape is not None)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.fields["tuning"] = layer.choice.tuning

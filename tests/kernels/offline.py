@@ -43,6 +43,8 @@ class Hopper:
 def compile_instead_of_running(found: Callable[[Any], None]) -> None:
     triton.runtime.driver.set_active(Hopper())
     tiles.machine_of = lambda device: tiles.H100
+    # vLLM serves with such a hook, for which Triton must be able to serialize every constant.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     run = triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **options):

@@ -11,13 +11,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels.config import Experts
+from moe_kernels.constant import Constant
 from moe_kernels.scales import input_scales, weight_scales
 
 INPUT_SCALE_ARGUMENTS = ("x_scale", "scale_expert_stride", "scale_row_stride", "scale_stride")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Constant):
     """The compile-time part of an `Experts`."""
 
     hidden: int
@@ -40,7 +41,7 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Format:
+class Format(Constant):
     """The compile-time part of `w13` or `w2`.
 
     `scale_height` is zero without scales, and `scale_width` where a row has only one.

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from moe_kernels import reference
 from moe_kernels.config import MAX_TOP_K, Routing
+from moe_kernels.constant import Constant
 from moe_kernels.fp8 import cdiv
 from moe_kernels.kernels.launch import begin, launch, next_power_of_two
 
@@ -29,7 +30,7 @@ ROUTING_ARGUMENTS = ("logits", "logits_stride", "bias", "padding")
 
 
 @dataclass(frozen=True)
-class Router:
+class Router(Constant):
     """The compile-time part of a `Routing`."""
 
     experts: int
