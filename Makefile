@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Bytecode files halve vLLM's start-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint mutations
 
 install: .venv/installed
 
@@ -29,3 +29,6 @@ GPU_TESTS := tests/kernels tests/gpu
 test: lint
 	$(BIN)/pytest -n 2 $(GPU_TESTS)
 	MOE_PLUGIN_CPU=1 $(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore=,$(GPU_TESTS))
+
+mutations: install
+	$(BIN)/python tests/mutations.py

@@ -1,0 +1,96 @@
+"""`make mutations`: plant faults in a copy of our code, one at a time. Tests must catch each."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+KERNELS = "kernels/moe_kernels/kernels"
+ROUTING = f"{KERNELS}/routing.py", "tests/kernels/test_routing.py"
+# fault: (source file, the tests that should notice, right text, wrong text)
+FAULTS = {
+    "factor dropped": (*ROUTING, "weight *= ROUTER.factor", "weight *= 1.0"),
+    "factor doubled": (
+        "moe_plugin/layers/runner.py",
+        "tests/plugin/test_layers.py",
+        "        if self._shared_experts is None:\n",
+        "        routed *= self.routed_scaling_factor\n        if self._shared_experts is None:\n",
+    ),
+    "bias added twice": (*ROUTING, "biased += tl.load(", "biased += 2 * tl.load("),
+    "bias in the weights": (
+        *ROUTING,
+        "    weight = weigh(scores, slot >= 0, ROUTER)\n",
+        "    if bias is not None:\n"
+        "        scores += tl.load(bias + expert, exists, other=0.0).to(tl.float32)\n"
+        "    weight = weigh(scores, slot >= 0, ROUTER)\n",
+    ),
+    "groups masked with zero": (*ROUTING, "ROUTER), keys, EXCLUDED)", "ROUTER), keys, 0)"),
+    "gate and up swapped": (
+        f"{KERNELS}/arithmetic.py",
+        "tests/kernels/test_experts.py",
+        "    if LAYER.limit > 0:\n",
+        "    gate, up = up, gate\n    if LAYER.limit > 0:\n",
+    ),
+    "a block scale off by one": (
+        f"{KERNELS}/operands.py",
+        "tests/kernels/test_experts.py",
+        "group if FORMAT.scale_width else 0",
+        "tl.maximum(group - 1, 0) if FORMAT.scale_width else 0",
+    ),
+    "UE8M0 read as signed": (
+        f"{KERNELS}/operands.py",
+        "tests/kernels/test_formats.py",
+        "scale.to(tl.int32) << 23",
+        "scale.to(tl.int8).to(tl.int32) << 23",
+    ),
+    "the last token skipped": (
+        f"{KERNELS}/combine.py",
+        "tests/kernels/test_experts.py",
+        "grid = (tokens * ",
+        "grid = ((tokens - 1) * ",
+    ),
+}
+
+
+def first_failure(copy, *tests):
+    """The first test that fails in the copy, or None."""
+    paths = {"PYTHONPATH": f"{copy}{os.pathsep}{copy / 'kernels'}", "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=no", *tests],
+        cwd=copy,
+        env=os.environ | paths | {"MOE_PLUGIN_CPU": "1"},
+        capture_output=True,
+        text=True,
+    )
+    failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED ")]
+    if done.returncode and not failures:
+        sys.exit(f"the tests did not run:\n{done.stdout}{done.stderr}")
+    return failures[0].removeprefix("FAILED ").partition(" - ")[0] if failures else None
+
+
+def main():
+    survivors = 0
+    with tempfile.TemporaryDirectory() as name:
+        copy = Path(name)
+        for folder in ("kernels", "moe_plugin", "tests"):
+            shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        for fault, (source, tests, right, wrong) in FAULTS.items():
+            text = (ROOT / source).read_text()
+            if text.count(right) != 1:
+                sys.exit(f"{source} no longer holds {right!r} once; update this fault")
+            (copy / source).write_text(text.replace(right, wrong))
+            failure = first_failure(copy, tests)
+            (copy / source).write_text(text)
+            if failure and first_failure(copy, failure):
+                sys.exit(f"{failure} fails even without a fault")
+            survivors += failure is None
+            print(f"{fault}: {f'caught by {failure}' if failure else 'NOT CAUGHT'}", flush=True)
+    return int(survivors > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
