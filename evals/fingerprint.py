@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 
 SOURCES = ("moe_plugin", "moe_kernels")
 VARIABLES = ("VLLM_", "MOE_", "TRITON_", "CUDA_", "NCCL_", "TORCH", "FLASHINFER_", "OMP_NUM_")
+SET_PER_SIDE = ("VLLM_API_KEY", "MOE_PLUGIN_MODE")
 
 
 def fingerprint(model: str, arguments: Sequence[str]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def fingerprint(model: str, arguments: Sequence[str]) -> dict[str, Any]:
             sorted(
                 item
                 for item in os.environ.items()
-                if item[0].startswith(VARIABLES) and item[0] != "VLLM_API_KEY"
+                if item[0].startswith(VARIABLES) and item[0] not in SET_PER_SIDE
             )
         ),
         "hardware": _hardware(),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.stats import binom
 
 ALPHA = 0.05
@@ -49,21 +50,21 @@ class Paired:
         """The smallest fall in score that is found `POWER` of the time. `None` if none would be.
 
         Rounding alone changes answers both ways, which hides small drops. The rarer direction
-        here is taken as the rate of that.
+        here is taken as the rate of that. A fault then spoils a share of the right answers.
         """
         noise = min(self.lost, self.gained) / self.count
-        low, high = 0.0, self.off - noise
-        if high <= 0 or power(self.count, noise + high, noise) < POWER:
-            return None
-        while high - low > 1e-4:
-            middle = (low + high) / 2
-            enough = power(self.count, noise + middle, noise) >= POWER
-            low, high = (low, middle) if enough else (middle, high)
-        return high
+
+        def surplus(spoilt: float) -> float:
+            lose, gain = noise + spoilt * (self.off - noise), noise * (1 - spoilt)
+            return power(self.count, lose, gain) - POWER
+
+        return self.off * brentq(surplus, 0, 1) if surplus(1) >= 0 else None
 
 
 def power(count: int, lose: float, gain: float) -> float:
     """The chance of a significant drop, if each problem is lost or gained with these chances."""
+    if lose == 0:
+        return 0.0
     changed = np.arange(count + 1)
     most_allowed = binom.isf(ALPHA, changed, 0.5)
     significant = binom.sf(most_allowed, changed, lose / (lose + gain))

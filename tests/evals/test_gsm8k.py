@@ -262,6 +262,8 @@ def test_a_stale_half_is_not_reused(gate, starts, model, data, tmp_path, monkeyp
         assert halves_run() == 2, path
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
     assert halves_run() == 2
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
+    assert (halves_run(), starts) == (1, [("audit", model)])
     monkeypatch.setattr(halves, "FORMAT", halves.FORMAT + 1)
     assert halves_run() == 2
     for path in (tmp_path / "out").glob("on-*.json"):

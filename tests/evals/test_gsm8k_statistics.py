@@ -45,14 +45,19 @@ def test_power_is_the_sum_over_every_outcome(lose, gain):
     assert power(count, lose, gain) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("paired", [Paired(50, 15, 2, 3), Paired(1319, 1200, 20, 25)])
+@pytest.mark.parametrize(
+    "paired", [Paired(50, 9, 3, 3), Paired(50, 20, 0, 0), Paired(1319, 1200, 20, 25)]
+)
 def test_the_detectable_drop_is_detected_as_often_as_promised(paired):
-    noise = paired.lost / paired.count
+    rng, shape, noise = np.random.default_rng(0), (2000, paired.count), paired.lost / paired.count
 
     def failures(drop):
-        chances = [noise + drop, noise, 1 - 2 * noise - drop]
-        runs = np.random.default_rng(0).multinomial(paired.count, chances, 2000)
-        return np.mean([Paired(paired.count, 0, lost, gained).dropped for lost, gained, _ in runs])
+        off = rng.random(shape) < paired.off
+        flipped = rng.random(shape) < noise / np.where(off, paired.off, 1 - paired.off)
+        on = (off ^ flipped) & (rng.random(shape) >= drop / paired.off)
+        assert off.mean() - on.mean() == pytest.approx(drop, abs=0.005)
+        runs = zip((off & ~on).sum(1), (on & ~off).sum(1), strict=True)
+        return np.mean([Paired(paired.count, 0, lost, gained).dropped for lost, gained in runs])
 
     assert failures(paired.detectable_drop()) == pytest.approx(POWER, abs=0.03)
     assert failures(0.0) <= ALPHA
