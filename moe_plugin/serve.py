@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,7 +27,8 @@ MULTI_NODE_FLAGS = (
 
 def serve(arguments: list[str]) -> NoReturn:
     settings.validate()
-    if not os.environ.get("MOE_PLUGIN_CPU") and not _has_gpu():
+    cpu_build = "cpu" in version("vllm")  # which has its own kernels
+    if not (os.environ.get("MOE_PLUGIN_CPU") or cpu_build or _has_gpu()):
         print(
             "moe-plugin: no GPU found, so this is the CPU host. It is slow, and meant for trying "
             "things out. MOE_PLUGIN_CPU=0 turns it off.",

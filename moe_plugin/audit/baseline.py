@@ -116,8 +116,8 @@ def _factor_in_kernel(
             site.kernel, layer.w13_weight, layer.w2_weight, expert_map=layer._expert_map
         )
         computed = reference.fused_experts(trace.hidden[rows], weights[rows], ids[rows], experts)
-    except (AttributeError, ValueError):
-        return 1.0  # another format
+    except Exception:
+        return 1.0  # another format, which need not even be held in tensors
     gain, misfit = fit(output[rows, : computed.shape[1]], computed[:, : output.shape[1]])
     suspects = (expected.factor, 1 / expected.factor) if misfit <= ANCHOR_MISFIT else ()
     return next((suspect for suspect in suspects if same(gain, suspect, ANCHOR_TOLERANCE)), 1.0)

@@ -55,6 +55,9 @@ def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
     """Probe the block, or failing that the layer, or its router. Raises `Unmeasurable`."""
     if isinstance(site.runner.router, RoutingSimulatorRouter):
         raise Unmeasurable("its routing is simulated")
+    if torch.get_default_device().type != "cpu":  # as in some reloads; never while serving
+        with torch.device("cpu"):
+            return measure(site, expected, tokens)
     try:
         try:
             if site.vllm_config.kernel_config.monokernel:
@@ -120,7 +123,7 @@ def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
     unit, router_disagrees = baseline(site, trace, expected)
     if not (unit.isfinite().all() and trace.routed.isfinite().all()):
         raise Unmeasurable("its experts' output is not finite")
-    if unit.abs().max() < 64 * torch.finfo(trace.routed.dtype).tiny:
+    if unit.abs().max() < 4 * torch.finfo(trace.routed.dtype).tiny:
         raise Unmeasurable("its experts' output on this rank is zero, as with dummy weights")
     inner = fit(trace.routed, unit[: len(trace.routed)])
     if not inner.holds and expected.routing is None:

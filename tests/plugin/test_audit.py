@@ -247,6 +247,13 @@ def test_a_reload_keeps_the_repair_and_a_new_fault_stops_the_worker(toy, monkeyp
         reload(toy, block)
 
 
+def test_a_reload_under_another_default_device(toy):
+    block = toy.build(**IN_ROUTER)
+    toy.load(block)
+    with torch.device("meta"):
+        assert reload(toy, block)["verdict"] == "ok"
+
+
 def test_without_weights_the_router_is_still_repaired(toy, monkeypatch):
     monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
     block = toy.build(routed_scaling_factor=2.5)

@@ -230,3 +230,20 @@ def test_a_model_without_moe_is_untouched(tmp_path):
     before = len(trigger._reports), len(trigger._owners)
     assert load_model(make_checkpoint(tmp_path, "llama")) == []
     assert (len(trigger._reports), len(trigger._owners)) <= before
+
+
+def test_a_model_that_slices_its_layers_still_compiles():
+    """Slicing registers modules, which brings our hook into the traced code."""
+
+    class Sliced(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x):
+            for layer in torch.nn.ModuleList(list(self.layers[1:])):
+                x = layer(x)
+            return x
+
+    model, x = Sliced(), torch.ones(4)
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
