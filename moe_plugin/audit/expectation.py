@@ -15,6 +15,8 @@ from moe_plugin.layers.routers import beyond_routing, routing_of
 OMITS_FACTOR = ("MiMoV2MoE",)
 # Models in which topk_method="greedy" means that the groups play no part.
 GREEDY_IGNORES_GROUPS = ("deepseek_v2",)
+# Models that score with a sigmoid, for which vLLM assumes softmax if the config does not say.
+SIGMOID_BY_DEFAULT = ("deepseek_v3",)
 # Decoder layers that, in float16, keep the residual stream divided by the factor.
 DEEPSEEK_DECODER = "DeepseekV2DecoderLayer.forward"
 PANGU_DECODER = "OpenPanguDecoderLayer.forward"
@@ -90,6 +92,9 @@ def _reference_routing(site: Site) -> Routing | None:
     if too_large or beyond_routing(site.runner.router):
         return None
     routing = declared_routing(site)
+    unsaid = not hasattr(config, "scoring_func") and routing.e_score_correction_bias is not None
+    if unsaid and config.model_type in SIGMOID_BY_DEFAULT:
+        return replace(routing, scoring_func="sigmoid")
     if (
         config.model_type in GREEDY_IGNORES_GROUPS
         and getattr(config, "topk_method", "") == "greedy"

@@ -51,6 +51,7 @@ class Measurement:
         return self.inner * self.outer
 
 
+@torch.no_grad()
 def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
     """Probe the block, or failing that the layer, or its router. Raises `Unmeasurable`."""
     if isinstance(site.runner.router, RoutingSimulatorRouter):

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from moe_plugin import settings
 from moe_plugin.audit.factor import FactorError, configured_factor
+from moe_plugin.log import summary
 from moe_plugin.model_config import ConfigError, read_config
 
 # From the worst down: the first that any layer has is the model's.
@@ -65,7 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         from moe_plugin.check.compare import compare
 
-        layers = compare(arguments.model, config, arguments.dtype, arguments.trust_remote_code)
+        try:
+            layers = compare(arguments.model, config, arguments.dtype, arguments.trust_remote_code)
+        except ConfigError:
+            raise
+        except Exception as error:  # a traceback would exit with 1, which is a verdict
+            raise ConfigError(f"vLLM cannot run this model on a CPU: {summary(error)}") from error
     found = {_outcome(layer) for layer in layers}
     outcome = next(name for name in OUTCOMES if name in found)
     code, sentence = OUTCOMES[outcome]

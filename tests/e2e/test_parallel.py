@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     make_checkpoint,
     reference_logprobs,
 )
+from tests.support.quantized import assert_factor_once, quantize_checkpoint
 from tests.support.server import DidNotStart, serve
 
 FLOAT32 = ("--dtype", "float32")
@@ -74,6 +75,16 @@ def test_16_experts_on_three_ranks(model):
         assert_right(server, model, requests=4)
         assert server.take_counts().keys() == {"grouped_topk", "fused_experts"}
         assert [rank["data_parallel_rank"] for rank in server.ranks()] == [0, 1, 2]
+
+
+def test_sequence_parallel_ranks_that_exchange_fp8(model, tmp_path_factory):
+    model, rounded = quantize_checkpoint(model, tmp_path_factory.mktemp("fp8"), "fp8_block")
+    sizes = ("--data-parallel-size", "2", "--tensor-parallel-size", "2")
+    with serve(model, "--dtype", "bfloat16", *sizes, *EXPERT_PARALLEL) as server:
+        served = server.logprobs()
+        assert server.take_counts().keys() == {"grouped_topk", "fused_experts", "fp8_input"}
+        assert [layer["verdict"] for layer in server.layers()] == ["ok"] * 4 * 2
+    assert_factor_once(served, rounded)
 
 
 def test_load_balancing_with_redundant_experts(model):

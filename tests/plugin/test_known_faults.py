@@ -3,7 +3,10 @@
 Faults 3 and 11 are served, in tests/e2e/test_repairs.py.
 """
 
+import json
+
 import pytest
+import torch
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.platforms import current_platform
 
@@ -11,7 +14,7 @@ from moe_kernels import Routing, reference
 from moe_plugin.audit.trigger import Refusal
 from tests.support import monolithic
 from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint
-from tests.support.toy import load_model, reports
+from tests.support.toy import inputs, load_model, reports, run_block
 
 RIGHT, WRONG = 0.02, 0.2
 DEEPSEEK = {
@@ -165,3 +168,18 @@ def test_10_float16_pangu_with_sandwich_norm(tmp_path):
     edit_config(folder, sandwich_norm=True)
     with pytest.raises(Refusal, match=r"sandwich_norm.*--dtype bfloat16"):
         load_model(folder, dtype="float16", load_format="dummy")
+
+
+def test_12_deepseek_v3_whose_config_lacks_scoring_func(tmp_path, stock):
+    def output():
+        site = load_model(tmp_path, dtype="float32")[0]
+        return run_block(site.block, inputs(8, torch.float32), site.vllm_config)
+
+    path = make_checkpoint(tmp_path, "deepseek_v3") / "config.json"
+    right, config = output(), json.loads(path.read_text())
+    del config["scoring_func"]
+    path.write_text(json.dumps(config))
+    assert verdicts(tmp_path) == {"repaired"}
+    assert torch.equal(output(), right)
+    stock()
+    assert (output() - right).norm() > WRONG * right.norm()

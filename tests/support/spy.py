@@ -25,6 +25,8 @@ def _count_calls(name):
 
     def counted(*args, **kwargs):
         COUNTS[name] += 1
+        if args[0].itemsize == 1:
+            COUNTS["fp8_input"] += 1
         return getattr(ops, name)(*args, **kwargs)
 
     setattr(moe_kernels, name, counted)
