@@ -74,10 +74,19 @@ class CpuHostPlatform(CpuPlatform):
             quantization,
             routing,
             sampling,
+            triton_experts,
         )
 
         interpreter.mend()
-        for module in (attention, experts, load_balancing, quantization, routing, sampling):
+        for module in (
+            attention,
+            experts,
+            load_balancing,
+            quantization,
+            routing,
+            sampling,
+            triton_experts,
+        ):
             module.install()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         CPUFp8BlockLinearKernel.is_supported = classmethod(_supported)

@@ -1,4 +1,4 @@
-"""vLLM's Triton experts on the CPU host, for the tuner and the benchmark with no GPU.
+"""vLLM's Triton experts on the CPU host, for LoRA and `--moe-backend triton`.
 
 Their products run in Triton's interpreter. These are the CUDA kernels between the products.
 """
@@ -11,17 +11,19 @@ from torch.nn.functional import pad, silu
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as float_oracle
-from vllm.platforms import current_platform
 
 from moe_kernels import fp8
 from moe_plugin.cpu_host.stand_ins import provide
 
 
 def install() -> None:
-    current_platform.register_triton_kernel_overrides()
     provide("_moe_C", moe_align_block_size, moe_sum)
     provide("_C", silu_and_mul_per_block_quant)
     TritonExperts._supports_current_device = staticmethod(lambda: True)
+
+
+def make_default() -> None:
+    """Have vLLM choose them for every format, as the tuner and the benchmark need."""
     TritonExperts._supports_quant_scheme = staticmethod(lambda *_: True)
     quantized, floats = fp8_oracle.Fp8MoeBackend, float_oracle.UnquantizedMoeBackend
     fp8_oracle._get_priority_backends = lambda *_: [quantized.TRITON, *quantized]

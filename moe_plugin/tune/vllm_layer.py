@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as float_oracle
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.platforms import current_platform
 from vllm.utils import deep_gemm, flashinfer
 from vllm.v1.worker import workspace
 
@@ -199,7 +200,8 @@ def _start(device: torch.device) -> contextlib.ExitStack:
     if device.type == "cpu":
         from moe_plugin.cpu_host import triton_experts
 
-        triton_experts.install()
+        current_platform.register_triton_kernel_overrides()
+        triton_experts.make_default()
     return stack
 
 

@@ -1,7 +1,5 @@
 """Who computes what, and that our ops sit rightly inside vLLM's layer."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
@@ -12,8 +10,6 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 import moe_kernels
 from moe_plugin import settings
 from moe_plugin.audit import trigger
-from moe_plugin.cpu_host import triton_experts
-from moe_plugin.cpu_host.stand_ins import provide
 from moe_plugin.layers import choice, routers
 from moe_plugin.tune import store
 from tests.support.checkpoints import make_checkpoint
@@ -136,23 +132,6 @@ def test_features_we_lack_stay_with_vllm_and_we_still_route(toy, calls, layer, r
     assert calls == ["grouped_topk"]
 
 
-def choose(toy, block, **changes):
-    layer = block.experts.routed_experts
-    layer.moe_config = replace(layer.moe_config, **changes)
-    with toy.current():
-        return choice.choose_experts(layer, layer.quant_method)
-
-
-def test_lora_and_a_named_backend_stay_with_vllm(toy):
-    assert choose(toy, toy.build()).ours
-    assert choose(toy, toy.build(), is_lora_enabled=True) == choice.Choice(
-        False, "our kernels lack LoRA"
-    )
-    assert choose(toy, toy.build(), moe_backend="triton") == choice.Choice(
-        False, "--moe-backend triton was given"
-    )
-
-
 @pytest.mark.parametrize(
     ("capability", "scheme", "ours"),
     [(90, "fp8_block", True), (100, "fp8_block", False), (90, "fp8_tensor", False)],
@@ -211,7 +190,6 @@ def test_tuning_can_hand_the_layer_to_vllm(toy):
 
 
 def test_tuning_can_hand_some_batch_sizes_to_vllm(toy, calls):
-    provide("_moe_C", triton_experts.moe_align_block_size, triton_experts.moe_sum)
     save_tuning(vllm_triton_faster=((4, 5),))
     block = toy.build(1.0)
     assert "4 to 5 tokens" in toy.load(block)["experts_reason"]

@@ -44,3 +44,17 @@ def test_dummy_weights_are_not_refused(tmp_path, dtype):
         ("ok", 2.5),
         ("unverified", 2.5),
     }
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"enable_lora": True}, "our kernels lack LoRA"),
+        ({"moe_backend": "triton"}, "--moe-backend triton was given"),
+    ],
+)
+def test_vllms_own_triton_experts_are_audited(tmp_path, options, reason):
+    make_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=1)
+    (report,) = reports(load_model(tmp_path, **options))
+    assert (report["experts"], report["experts_reason"]) == ("TritonExperts", reason)
+    assert (report["router"], report["verdict"]) == ("moe-plugin", "ok")
