@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
     RoutingSimulatorRouter,
 )
@@ -93,6 +94,9 @@ def _probe(subject: type[Block], site: Site, expected: Expectation, tokens: int)
     device, total = current_device(), tokens * site.runner.moe_config.sp_size
     if any(p.device.type != device.type for p in site.block.parameters() if p.numel()):
         raise Unmeasurable("its weights are offloaded")
+    if any(isinstance(module, BaseLayerWithLoRA) for module in site.block.modules()):
+        # After the first load. They would index their adapters by the last batch's tokens.
+        raise Unmeasurable("its LoRA layers run only on a real batch")
     # With and without a padding mask, which some layers choose their path by.
     padding = torch.zeros(total, dtype=torch.bool, device=device)
     with isolated(site, device, padding if tokens <= DECODE_TOKENS else None, total):

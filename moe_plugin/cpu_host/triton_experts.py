@@ -1,4 +1,4 @@
-"""vLLM's Triton experts on the CPU host, for LoRA and `--moe-backend triton`.
+"""vLLM's Triton experts on the CPU host, for `--moe-backend triton`.
 
 Their products run in Triton's interpreter. These are the CUDA kernels between the products.
 """

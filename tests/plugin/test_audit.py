@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from vllm.config import CUDAGraphMode
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.v1.worker import workspace
@@ -252,6 +253,15 @@ def test_a_reload_under_another_default_device(toy):
     toy.load(block)
     with torch.device("meta"):
         assert reload(toy, block)["verdict"] == "ok"
+
+
+def test_a_reload_does_not_run_lora_layers(toy):
+    block = toy.build(**IN_ROUTER)
+    toy.load(block)
+    block.adapter = BaseLayerWithLoRA()
+    report = reload(toy, block)
+    assert (report["verdict"], report["measured_factor"]) == ("unverified", None)
+    assert "LoRA" in report["detail"]
 
 
 def test_without_weights_the_router_is_still_repaired(toy, monkeypatch):
