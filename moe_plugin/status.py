@@ -36,7 +36,7 @@ class Gauges:
                 value = float("nan") if row[name] is None else row[name]
                 gauge.labels(*(row[label] for label in PLACE)).set(value)
         current = {tuple(row[label] for label in PLACE + FACTS) for row in rows}
-        for labels in self.current | current:  # with several front ends, none can be removed
+        for labels in sorted(self.current | current):  # several front ends cannot remove one
             self.info.labels(*labels).set(labels in current)
         self.current = current
 
