@@ -1,6 +1,7 @@
 """The platform class, and the defaults that the host needs."""
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,16 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 KV_CACHE_BYTES = 2 << 30
+# This package's modules with an `install()`. Most import vLLM, which needs its platform first.
+STAND_INS = (
+    "attention",
+    "experts",
+    "load_balancing",
+    "quantization",
+    "routing",
+    "sampling",
+    "triton_experts",
+)
 
 # With AMX vLLM would pick attention and linear kernels that have no stand-in here.
 torch.cpu._is_amx_tile_supported = lambda: False
@@ -67,27 +78,10 @@ class CpuHostPlatform(CpuPlatform):
         from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
         from moe_kernels import interpreter
-        from moe_plugin.cpu_host import (
-            attention,
-            experts,
-            load_balancing,
-            quantization,
-            routing,
-            sampling,
-            triton_experts,
-        )
 
         interpreter.mend()
-        for module in (
-            attention,
-            experts,
-            load_balancing,
-            quantization,
-            routing,
-            sampling,
-            triton_experts,
-        ):
-            module.install()
+        for name in STAND_INS:
+            import_module(f"moe_plugin.cpu_host.{name}").install()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         CPUFp8BlockLinearKernel.is_supported = classmethod(_supported)
         # The GPU's routers, and a layer that is opaque to torch.compile as it is on a GPU.

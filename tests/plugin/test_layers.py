@@ -2,14 +2,18 @@
 
 import pytest
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.model_loader import get_model
 
 import moe_kernels
 from moe_plugin import settings
 from moe_plugin.audit import trigger
+from moe_plugin.check import build
 from moe_plugin.layers import choice, routers
 from moe_plugin.tune import store
 from tests.support.checkpoints import make_checkpoint
@@ -199,15 +203,33 @@ def test_tuning_can_hand_some_batch_sizes_to_vllm(toy, calls):
         assert calls == [ran]
 
 
-def test_batch_invariance_reaches_the_kernels(toy, monkeypatch):
-    monkeypatch.setattr(choice.envs, "VLLM_BATCH_INVARIANT", True, raising=False)
-    assert choice.numerics(block_scaled=False)["batch_invariant"]
+@pytest.mark.parametrize("invariant", [False, True])
+def test_batch_invariance_reaches_the_kernels(toy, monkeypatch, invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    # vLLM picks its own experts first. On a GPU it has batch-invariant ones.
+    monkeypatch.setattr(CPUUnquantizedExperts, "_supports_batch_invariance", lambda: True)
+    block = toy.build(1.0)
+    toy.load(block)
+    given = []
+
+    def fused_moe(x, logits, routing, experts, **_):
+        given.append(experts.batch_invariant)
+        return x
+
+    monkeypatch.setattr(moe_kernels, "fused_moe", fused_moe)
+    toy.run(block, inputs(2))
+    assert given == [invariant]
 
 
-def test_a_model_without_moe_is_untouched(tmp_path):
-    before = len(trigger._reports), len(trigger._owners)
-    assert load_model(make_checkpoint(tmp_path, "llama")) == []
-    assert (len(trigger._reports), len(trigger._owners)) <= before
+@pytest.mark.parametrize(("family", "touched"), [("llama", False), ("qwen3_moe", True)])
+def test_only_a_model_with_moe_is_touched(tmp_path, family, touched):
+    vllm_config = build.configure(make_checkpoint(tmp_path, family))
+    with set_current_vllm_config(vllm_config):
+        model = get_model(vllm_config=vllm_config)
+    hooks = [vars(module).get("process_weights_after_loading") for module in model.modules()]
+    assert any(hook.__module__ == trigger.__name__ for hook in hooks if hook) == touched
+    assert any("_holds_moe" in vars(module) for module in model.modules()) == touched
+    assert any(module in trigger._reports for module in model.modules()) == touched
 
 
 def test_a_model_that_slices_its_layers_still_compiles():
