@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNELS = "kernels/moe_kernels/kernels"
+KERNELS = "kernels/moe_kernels/gpu"
 ROUTING = f"{KERNELS}/routing.py", "tests/kernels/test_routing.py"
 # fault: (source file, the tests that should notice, right text, wrong text)
 FAULTS = {

@@ -5,7 +5,7 @@ from moe_kernels.accuracy import KernelMismatch
 from moe_kernels.checks import check_scales
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
 from moe_kernels.ops import batched_experts, fused_experts, fused_moe, grouped_topk, runs_triton
-from moe_kernels.verification import verify, verify_batched, verify_routing
+from moe_kernels.selftest import verify, verify_batched, verify_routing
 
 __all__ = [
     "MAX_EXPERTS",

@@ -113,7 +113,7 @@ def _backend(tensor: Tensor) -> ModuleType:
     if not runs_triton(tensor.device):
         return reference
     # Triton reads TRITON_INTERPRET when a kernel is defined, so define them as late as possible.
-    from moe_kernels.kernels import layer
+    from moe_kernels.gpu import layer
 
     return layer
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import moe_kernels
 from moe_kernels import Experts, Routing, accuracy, fp8, reference, shapes, tiles
-from moe_kernels.verification import WEIGHT_ERROR
+from moe_kernels.selftest import WEIGHT_ERROR
 from moe_plugin.tune import timing
 from moe_plugin.tune.journal import Result
 from moe_plugin.tune.spec import Spec

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moe_kernels import Experts, Routing, fp8, shapes, tiles
-from moe_kernels.kernels import layer
+from moe_kernels.gpu import layer
 
 MAX_TOKENS = 65536
 OPCODES = ("QGMMA", "HGMMA", "HMMA", "UTMALDG", "ACQBULK", "PREEXIT", "REDUX", "BAR", "STL", "LDL")

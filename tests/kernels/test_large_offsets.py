@@ -44,7 +44,7 @@ def test_batched_experts_far_apart():
 
 
 def test_the_last_of_56000_tokens(monkeypatch):
-    from moe_kernels.kernels import combine
+    from moe_kernels.gpu import combine
 
     tokens, hidden = 56000, 7168
     case = make_case(1, "bf16", shapes.Shape(8, hidden, 16, Routing(8)))

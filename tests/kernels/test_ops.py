@@ -71,7 +71,7 @@ def test_launchers_never_read_a_value(tokens, monkeypatch):
     """Meta tensors have none, so anything that would wait for the device raises."""
     from triton.runtime.jit import KernelInterface
 
-    from moe_kernels.kernels import layer
+    from moe_kernels.gpu import layer
     from tests.kernels.offline import call, layer_of
 
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None)
@@ -85,7 +85,7 @@ def test_launchers_never_read_a_value(tokens, monkeypatch):
 def test_no_more_workspace_than_vllm(name, tokens, monkeypatch):
     from triton.runtime.jit import KernelInterface
 
-    from moe_kernels.kernels import layer
+    from moe_kernels.gpu import layer
     from tests.kernels.offline import empty, layer_of
 
     made, stock = [], torch.Tensor.new_empty

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from moe_kernels import checks, tiles
 from moe_kernels.config import Experts, Routing
-from moe_kernels.kernels import products
-from moe_kernels.kernels.combine import combine
-from moe_kernels.kernels.decode import decode
-from moe_kernels.kernels.dispatch import dispatch, quantize_batched
-from moe_kernels.kernels.routing import Router, route, router_for, routing_arguments
+from moe_kernels.gpu import grouped_gemm
+from moe_kernels.gpu.combine import combine
+from moe_kernels.gpu.decode import decode
+from moe_kernels.gpu.routing import Router, route, router_for, routing_arguments
+from moe_kernels.gpu.sort import dispatch, quantize_batched
 
 _NO_LOGITS = (None, 0, None, None)
 
@@ -56,8 +56,8 @@ def batched_experts(
     plan = tiles.choose(problem, x.shape[1], tiles.machine_of(x.device), experts.tuning)
     counts = counts.contiguous()
     x, x_scale = quantize_batched(x, x_scale, counts, experts)
-    inner = products.gate_up(x, x_scale, counts, None, 1, experts, plan.gate_up)
-    products.down(*inner, counts, None, None, experts, out, plan.down)
+    inner = grouped_gemm.gate_up(x, x_scale, counts, None, 1, experts, plan.gate_up)
+    grouped_gemm.down(*inner, counts, None, None, experts, out, plan.down)
     return out
 
 
@@ -85,9 +85,9 @@ def _run(
         x.new_empty((tokens, top_k), dtype=torch.int32),
     )
     x, x_scale, local, order, counts = dispatch(x, x_scale, router, routing, weights, ids, experts)
-    inner = products.gate_up(x, x_scale, counts, order, top_k, experts, plan.gate_up)
+    inner = grouped_gemm.gate_up(x, x_scale, counts, order, top_k, experts, plan.gate_up)
     del x, x_scale  # the quantized copy makes room for the outputs
     outputs = out.new_empty((tokens * top_k, experts.hidden))
-    products.down(*inner, counts, order, weights, experts, outputs, plan.down)
+    grouped_gemm.down(*inner, counts, order, weights, experts, outputs, plan.down)
     combine(outputs, weights, local, out)
     return out

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import E4M3, cdiv
-from moe_kernels.kernels.arithmetic import encode
-from moe_kernels.kernels.launch import begin, launch, next_power_of_two
-from moe_kernels.kernels.operands import Matrices, layer_of, load_group, matrices, row_pointers
-from moe_kernels.kernels.routing import (
+from moe_kernels.gpu.arithmetic import encode
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
+from moe_kernels.gpu.operands import Matrices, layer_of, load_group, matrices, row_pointers
+from moe_kernels.gpu.routing import (
     ROUTING_ARGUMENTS,
     TOKENS_PER_BLOCK,
     Router,

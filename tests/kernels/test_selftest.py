@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from moe_kernels import KernelMismatch, Routing, shapes, verify, verify_batched, verify_routing
-from moe_kernels.kernels import layer
+from moe_kernels.gpu import layer
 from tests.kernels.support import DEVICE, make_case
 
 SHAPE = shapes.Shape(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 2.5), biased=True)

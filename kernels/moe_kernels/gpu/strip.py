@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from moe_kernels import tiles
-from moe_kernels.kernels.arithmetic import accumulate
-from moe_kernels.kernels.operands import Weights, load_group, row_pointers, weight_scale
+from moe_kernels.gpu.arithmetic import accumulate
+from moe_kernels.gpu.operands import Weights, load_group, row_pointers, weight_scale
 
 MMA_ROWS = tl.constexpr(tiles.MMA_ROWS)
 

@@ -19,7 +19,7 @@ from moe_kernels import reference
 from moe_kernels.config import MAX_TOP_K, Routing
 from moe_kernels.constant import Constant
 from moe_kernels.fp8 import cdiv
-from moe_kernels.kernels.launch import begin, launch, next_power_of_two
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 
 TOKENS_PER_BLOCK = tl.constexpr(4)  # one for each warp
 # Keys below that of −inf are free. A chosen expert's key becomes TAKEN + its slot.

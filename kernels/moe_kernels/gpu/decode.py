@@ -19,9 +19,9 @@ from torch import Tensor
 from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.kernels.arithmetic import accumulate, activate, encode
-from moe_kernels.kernels.launch import begin, launch, next_power_of_two
-from moe_kernels.kernels.operands import (
+from moe_kernels.gpu.arithmetic import accumulate, activate, encode
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
+from moe_kernels.gpu.operands import (
     INPUT_SCALE_ARGUMENTS,
     Matrices,
     Weights,
@@ -34,7 +34,7 @@ from moe_kernels.kernels.operands import (
     weight_scale,
     weights_of,
 )
-from moe_kernels.kernels.routing import (
+from moe_kernels.gpu.routing import (
     ROUTING_ARGUMENTS,
     Router,
     by_warp,
@@ -44,7 +44,7 @@ from moe_kernels.kernels.routing import (
     select,
     weigh,
 )
-from moe_kernels.kernels.schedule import my_items, uniform
+from moe_kernels.gpu.schedule import my_items, uniform
 
 COLUMNS = tl.constexpr(tiles.DECODE_TOKENS)  # of the matrix instruction
 PREFETCH_LINES = tl.constexpr(256)  # per program; in all, a few microseconds of bandwidth

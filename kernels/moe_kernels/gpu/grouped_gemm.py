@@ -12,10 +12,10 @@ from torch import Tensor
 from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.kernels.arithmetic import activate, encode
-from moe_kernels.kernels.combine import applied_early
-from moe_kernels.kernels.launch import begin, launch, next_power_of_two
-from moe_kernels.kernels.operands import (
+from moe_kernels.gpu.arithmetic import activate, encode
+from moe_kernels.gpu.combine import applied_early
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
+from moe_kernels.gpu.operands import (
     INPUT_SCALE_ARGUMENTS,
     Matrices,
     Weights,
@@ -28,8 +28,8 @@ from moe_kernels.kernels.operands import (
     row_pointers,
     weights_of,
 )
-from moe_kernels.kernels.schedule import expert_sizes, locate, my_items, split_item
-from moe_kernels.kernels.strip import add_group, finish_strip, start_strip
+from moe_kernels.gpu.schedule import expert_sizes, locate, my_items, split_item
+from moe_kernels.gpu.strip import add_group, finish_strip, start_strip
 
 
 def gate_up(

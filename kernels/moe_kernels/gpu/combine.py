@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.fp8 import cdiv
-from moe_kernels.kernels.launch import begin, launch
-from moe_kernels.kernels.operands import Matrices, matrices, row_pointers
+from moe_kernels.gpu.launch import begin, launch
+from moe_kernels.gpu.operands import Matrices, matrices, row_pointers
 
 COLUMNS = tl.constexpr(1024)
 
