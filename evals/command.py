@@ -11,7 +11,7 @@ from evals.endpoint import Endpoint
 from evals.errors import EvalError
 from evals.output import say
 from evals.sides import Running, Side, Started, confirm
-from moe_plugin.serve import DEFAULT_MODEL
+from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.settings import SettingsError
 
 PASSED, FAILED, ERROR, INTERRUPTED = 0, 1, 2, 130

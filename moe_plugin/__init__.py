@@ -11,7 +11,7 @@ def register() -> None:
 
     settings.validate()
     if settings.mode() != "off":
-        from moe_plugin.attach import attach
+        from moe_plugin.adapter.attach import attach
 
         attach()
 
@@ -23,4 +23,4 @@ def cpu_platform() -> str | None:
     if not settings.cpu_host():
         return None
     settings.enter_cpu_host()
-    return "moe_plugin.cpu_host.platform.CpuHostPlatform"
+    return "moe_plugin.adapter.cpu_host.platform.CpuHostPlatform"

@@ -4,11 +4,11 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from moe_plugin.check import command as check
+from moe_plugin.commands import tune
+from moe_plugin.commands.check import command as check
+from moe_plugin.commands.serve import serve
 from moe_plugin.model_config import ConfigError
-from moe_plugin.serve import serve
 from moe_plugin.settings import SettingsError
-from moe_plugin.tune import command as tune
 
 
 def main() -> int:

@@ -14,7 +14,7 @@ ROUTING = f"{KERNELS}/routing.py", "tests/kernels/test_routing.py"
 FAULTS = {
     "factor dropped": (*ROUTING, "weight *= ROUTER.factor", "weight *= 1.0"),
     "factor doubled": (
-        "moe_plugin/layers/runner.py",
+        "moe_plugin/adapter/layers/runner.py",
         "tests/plugin/test_layers.py",
         "        if self._shared_experts is None:\n",
         "        routed *= self.routed_scaling_factor\n        if self._shared_experts is None:\n",

@@ -28,12 +28,12 @@ from evals.speed import bootstrap, models, peers, results, suite, tables
 from evals.speed.serving import Serving
 from evals.speed.steps import Session
 from moe_plugin import settings
+from moe_plugin.commands.tune import add_layer_arguments, positive
 from moe_plugin.model_config import ConfigError
-from moe_plugin.tune import store
-from moe_plugin.tune.command import add_layer_arguments, positive
-from moe_plugin.tune.journal import Journal, WorkerError
-from moe_plugin.tune.spec import model_spec
-from moe_plugin.tune.workload import SKEWS
+from moe_plugin.race import store
+from moe_plugin.race.journal import Journal, WorkerError
+from moe_plugin.race.spec import model_spec
+from moe_plugin.race.workload import SKEWS
 
 STEPS = ("tests", "layers", "sweep", "tune", "serve")
 TESTS = [bootstrap.ROOT / "tests" / name for name in ("kernels", "gpu")]

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from moe_kernels import fp8
-from moe_plugin.tune import timing
-from moe_plugin.tune.journal import Result
-from moe_plugin.tune.workload import Case, weight_bytes
+from moe_plugin.race import timing
+from moe_plugin.race.journal import Result
+from moe_plugin.race.workload import Case, weight_bytes
 
 
 def demand(case: Case) -> Result:

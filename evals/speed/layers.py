@@ -10,10 +10,10 @@ import torch
 from evals.speed import floor, peers
 from evals.speed.suite import Job
 from moe_kernels import KernelMismatch, tiles
-from moe_plugin.tune import timing
-from moe_plugin.tune.journal import Journal, Result
-from moe_plugin.tune.sweep import sweep
-from moe_plugin.tune.workload import Case, Run, Workload
+from moe_plugin.race import timing
+from moe_plugin.race.journal import Journal, Result
+from moe_plugin.race.sweep import sweep
+from moe_plugin.race.workload import Case, Run, Workload
 
 
 def measure(

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from moe_plugin.tune.journal import Result, Unavailable
-from moe_plugin.tune.spec import Spec
-from moe_plugin.tune.workload import Batch, Case, Workload
+from moe_plugin.race.journal import Result, Unavailable
+from moe_plugin.race.spec import Spec
+from moe_plugin.race.workload import Batch, Case, Workload
 
 Peer = Callable[[Case], Result]
 
@@ -39,7 +39,7 @@ def make(name: str, workload: Workload) -> Peer:
 
 
 def _vllm(backend: str, e8m0: bool | None, workload: Workload) -> Peer:
-    from moe_plugin.tune.vllm_layer import VllmLayer
+    from moe_plugin.adapter.vllm_layer import VllmLayer
 
     return VllmLayer(workload, backend, e8m0).measure
 
@@ -51,7 +51,7 @@ def _vllm_tuned(workload: Workload) -> Peer:
 
 
 def _vllm_routing(workload: Workload) -> Peer:
-    from moe_plugin.tune.vllm_layer import router_for
+    from moe_plugin.adapter.vllm_layer import router_for
 
     router = router_for(workload)
     return lambda case: case.measure(lambda b: router.select_experts(b.x, b.logits), ours=False)

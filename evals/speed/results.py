@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from evals.speed.floor import floor_us
-from moe_plugin.tune import store
-from moe_plugin.tune.journal import Journal, Result
+from moe_plugin.race import store
+from moe_plugin.race.journal import Journal, Result
 
 NO_GPU = "NOT A GPU: toy sizes in Triton's interpreter, whose times mean nothing"
 PACKAGES = ("moe-plugin", "torch", "triton", "vllm", "flashinfer-python")

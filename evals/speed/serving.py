@@ -19,8 +19,8 @@ import numpy as np
 from evals import server
 from evals.errors import EvalError
 from evals.speed import bootstrap, models
-from moe_plugin.tune.journal import Journal, Result, Unavailable
-from moe_plugin.tune.spec import model_spec
+from moe_plugin.race.journal import Journal, Result, Unavailable
+from moe_plugin.race.spec import model_spec
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from evals import server
 from evals.errors import EvalError
 from evals.speed import bootstrap, layers, results
 from evals.speed.suite import Job
-from moe_plugin.tune import command, timing, tuner
-from moe_plugin.tune.journal import Journal, Result, supervise
+from moe_plugin.commands.tune import BUDGET_SECONDS
+from moe_plugin.race import timing, tuner
+from moe_plugin.race.journal import Journal, Result, supervise
 
 REHEARSAL_BYTES = 10 * 2**30  # of GPU memory, for the widest layer at the most tokens
 TEST_FILE_SECONDS = 480
@@ -58,7 +59,7 @@ class Session:
         journal, key = Journal(self.journal), ("tune", job.spec.name)
         if key in journal.results:
             return True
-        seconds = command.BUDGET_SECONDS
+        seconds = BUDGET_SECONDS
         if self.deadline and self.deadline - time.time() < seconds:
             return False
         counts = tuner.TOKENS if self.device.type == "cuda" else job.tokens

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from evals.errors import EvalError
 from moe_kernels import Routing, fp8, shapes, tiles
 from moe_kernels.shapes import Shape
-from moe_plugin.tune.spec import Spec
-from moe_plugin.tune.workload import SKEWS
+from moe_plugin.race.spec import Spec
+from moe_plugin.race.workload import SKEWS
 
 # The rule for tiles was written with `shapes.SHAPES` in view, and without these.
 HELD_OUT = {

@@ -10,7 +10,7 @@ from typing import Any
 from evals.errors import EvalError
 from evals.speed.results import NO_GPU, Report, fastest_peer, our_failures, score, speed_up
 from moe_kernels.tiles import DECODE_TOKENS
-from moe_plugin.tune.journal import Result
+from moe_plugin.race.journal import Result
 
 SECTION = re.compile(r"(<!-- results -->\n).*(<!-- /results -->)", re.DOTALL)
 RULE_SLACK = 1.1

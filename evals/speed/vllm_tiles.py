@@ -11,10 +11,10 @@ from vllm.model_executor.layers import fused_moe as package
 from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, get_moe_configs
 
 from moe_kernels import reference
-from moe_plugin.tune import timing
-from moe_plugin.tune.journal import Result, Unavailable
-from moe_plugin.tune.vllm_layer import VllmLayer
-from moe_plugin.tune.workload import Case, Workload
+from moe_plugin.adapter.vllm_layer import VllmLayer
+from moe_plugin.race import timing
+from moe_plugin.race.journal import Result, Unavailable
+from moe_plugin.race.workload import Case, Workload
 
 DTYPE = "fp8_w8a8"
 Tiles = dict[str, int]

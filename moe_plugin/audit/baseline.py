@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from moe_kernels import reference
+from moe_plugin.adapter.layers.experts import library_experts
 from moe_plugin.audit import probes
 from moe_plugin.audit.expectation import Expectation
 from moe_plugin.audit.fit import fit, same
 from moe_plugin.audit.isolation import patched
 from moe_plugin.audit.passes import Trace
 from moe_plugin.audit.site import Site, Unmeasurable
-from moe_plugin.layers.experts import library_experts
 
 ANCHOR_MISFIT = 0.25  # the kernel and the reference need not quantize activations alike
 ANCHOR_TOLERANCE = 0.1

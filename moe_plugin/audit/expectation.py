@@ -7,9 +7,9 @@ import torch
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 
 from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing
+from moe_plugin.adapter.layers.routers import beyond_routing, routing_of
 from moe_plugin.audit.factor import KEYS, configured_factor
 from moe_plugin.audit.site import Site
-from moe_plugin.layers.routers import beyond_routing, routing_of
 
 # Blocks that never hand the factor to their layer, although transformers applies it.
 OMITS_FACTOR = ("MiMoV2MoE",)

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import
 )
 
 from moe_kernels import Routing, reference
+from moe_plugin.adapter.layers.device import current_device
 from moe_plugin.audit import probes
 from moe_plugin.audit.baseline import baseline
 from moe_plugin.audit.expectation import Expectation, declared_routing
@@ -19,7 +20,6 @@ from moe_plugin.audit.fit import Fit, fit, same
 from moe_plugin.audit.isolation import isolated, local_experts
 from moe_plugin.audit.passes import BareLayer, Block, Trace
 from moe_plugin.audit.site import Site, Unmeasurable
-from moe_plugin.layers.device import current_device
 from moe_plugin.log import logger, summary
 
 DECODE_TOKENS = 3

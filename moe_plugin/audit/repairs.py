@@ -1,12 +1,12 @@
 """The repairs that are certain. Each acts inside vLLM's opaque op, unseen by compiled graphs."""
 
+from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
+from moe_plugin.adapter.layers.routers import PluginRouter
 from moe_plugin.audit.baseline import groups_for_kernel
 from moe_plugin.audit.expectation import OMITS_FACTOR, Expectation, given_factor
 from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import Measurement
 from moe_plugin.audit.site import Site
-from moe_plugin.layers.routed_experts import PluginRoutedExperts
-from moe_plugin.layers.routers import PluginRouter
 
 
 def repair(site: Site, expected: Expectation, measured: Measurement) -> str | None:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from moe_plugin.adapter.layers import formats
+from moe_plugin.adapter.layers.device import implementation
+from moe_plugin.adapter.layers.routers import PluginRouter, beyond_routing
 from moe_plugin.audit.site import Site
-from moe_plugin.layers import formats
-from moe_plugin.layers.device import implementation
-from moe_plugin.layers.routers import PluginRouter, beyond_routing
 
 Verdict = Literal["ok", "repaired", "unverified", "refused"]
 OURS = "moe-plugin"

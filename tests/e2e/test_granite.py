@@ -8,7 +8,7 @@ import transformers
 import moe_kernels
 from evals.server import serve
 from moe_kernels import Experts, Routing, accuracy, fp8, reference
-from moe_plugin.serve import DEFAULT_MODEL
+from moe_plugin.commands.serve import DEFAULT_MODEL
 
 pytestmark = pytest.mark.xdist_group("granite")  # one download, and one copy in memory
 

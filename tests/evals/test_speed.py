@@ -14,9 +14,9 @@ from evals.speed import bootstrap, cli, floor, layers, peers, results, suite
 from evals.speed.steps import Session
 from moe_kernels import Routing
 from moe_kernels.shapes import Shape
-from moe_plugin.tune.journal import Journal
-from moe_plugin.tune.spec import Spec
-from moe_plugin.tune.workload import Case, Workload
+from moe_plugin.race.journal import Journal
+from moe_plugin.race.spec import Spec
+from moe_plugin.race.workload import Case, Workload
 
 CPU = torch.device("cpu")
 TINY = Spec("tiny", Shape(8, 128, 128, Routing(2)))

@@ -4,7 +4,7 @@ import pytest
 
 from evals.errors import EvalError
 from evals.speed import cli, results, tables
-from moe_plugin.tune.journal import Journal
+from moe_plugin.race.journal import Journal
 
 CELL = ("cell", "layer", "fp8_block", "made-up", "uniform")
 FIGURES = {

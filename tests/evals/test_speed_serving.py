@@ -3,7 +3,7 @@ import pytest
 from evals.speed import models
 from evals.speed.serving import Serving
 from moe_kernels import shapes
-from moe_plugin.tune.spec import model_spec
+from moe_plugin.race.spec import model_spec
 
 
 @pytest.mark.parametrize("name", models.MODELS)

@@ -4,7 +4,7 @@ from vllm.model_executor import custom_op
 import moe_plugin
 from moe_plugin import settings
 from moe_plugin.audit import trigger
-from moe_plugin.check import build
+from moe_plugin.commands.check import build
 from tests.support.checkpoints import make_checkpoint
 from tests.support.toy import Toys
 

@@ -8,8 +8,8 @@ from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 
 from moe_kernels import fp8
-from moe_plugin.layers.experts import PluginBatchedExperts
-from moe_plugin.layers.splits import SplitError
+from moe_plugin.adapter.layers.experts import PluginBatchedExperts
+from moe_plugin.adapter.layers.splits import SplitError
 from tests.support.checkpoints import edit_weights, make_checkpoint
 from tests.support.quantized import quantize_checkpoint
 from tests.support.toy import inputs, load_model, reports, run_block

@@ -12,10 +12,10 @@ from vllm.model_executor.model_loader import get_model
 
 import moe_kernels
 from moe_plugin import settings
+from moe_plugin.adapter.layers import choice, routers
 from moe_plugin.audit import trigger
-from moe_plugin.check import build
-from moe_plugin.layers import choice, routers
-from moe_plugin.tune import store
+from moe_plugin.commands.check import build
+from moe_plugin.race import store
 from tests.support.checkpoints import make_checkpoint
 from tests.support.quantized import quantize_checkpoint
 from tests.support.toy import EXPERTS, HIDDEN, TOP_K, inputs, load_model, reports, run_block

@@ -9,7 +9,7 @@ import pytest
 import vllm
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
-from moe_plugin.layers import formats
+from moe_plugin.adapter.layers import formats
 
 PAGE = Path(__file__).parents[2] / "docs" / "quantization.md"
 CLASS = re.compile(r"^\s*class (\w+)\(([^)]*)\):", re.MULTILINE)

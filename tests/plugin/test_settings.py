@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import moe_plugin
-from moe_plugin import serve, settings
+from moe_plugin import settings
 from moe_plugin.audit.factor import KEYS, FactorError, configured_factor
+from moe_plugin.commands import serve
 
 
 @pytest.mark.parametrize("name", ["MOE_PLUGIN_MODE", "MOE_PLUGIN_CPU", "MOE_KERNELS_INTERPRET"])

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from moe_kernels import Experts, Routing, reference
 from moe_plugin.audit import trigger
 from moe_plugin.audit.site import Site
-from moe_plugin.check import build
+from moe_plugin.commands.check import build
 
 HIDDEN = 128
 EXPERTS = 16
