@@ -4,7 +4,7 @@ import configparser
 import os
 import sys
 import tomllib
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from moe_plugin import settings
@@ -16,7 +16,7 @@ INTERPRET = "MOE_KERNELS_INTERPRET"
 
 def prepare() -> None:
     """For this process and all that it starts."""
-    if not any(metadata.distributions(name="moe-plugin")):
+    if find_spec("moe_kernels") is None:
         paths = [str(ROOT), str(ROOT / "kernels"), str(describe_package(BUILD / "site"))]
         sys.path += paths
         inherited = os.environ.get("PYTHONPATH")

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +15,49 @@ from moe_kernels.scales import input_scales, weight_scales
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 _SCALES = ("w13_scale", "w2_scale", "a13_scale", "a2_scale")
+_NONE = type(None)
+_INTEGER = ((int, np.integer), "an integer")
+_NUMBER = ((int, float, np.integer, np.floating, _NONE), "a number or None")
+_FLAG = ((int, np.bool_), "True or False")
+_TEXT = (str, "a string")
+_FIELD_TYPES: dict[type, dict[str, tuple[Any, str]]] = {
+    Routing: {
+        **dict.fromkeys(("top_k", "num_expert_group", "topk_group"), _INTEGER),
+        "scoring_func": _TEXT,
+        "renormalize": _FLAG,
+        "routed_scaling_factor": _NUMBER,
+        "e_score_correction_bias": ((Tensor, _NONE), "a tensor or None"),
+    },
+    Experts: {
+        **dict.fromkeys(("w13", "w2"), (Tensor, "a tensor")),
+        **dict.fromkeys((*_SCALES, "expert_map"), ((Tensor, _NONE), "a tensor or None")),
+        **dict.fromkeys(("ue8m0_activations", "batch_invariant"), _FLAG),
+        "block_shape": ((tuple, list, _NONE), "a pair or None"),
+        "activation": _TEXT,
+        "swiglu_limit": _NUMBER,
+        "tuning": ((str, _NONE), "a string or None"),
+    },
+}
+
+
+def check_field_types(description: Routing | Experts) -> None:
+    """Before torch's dispatcher sees them: its message would be a RuntimeError with the schema."""
+    kind = Routing if isinstance(description, Routing) else Experts
+    for name, (types, needed) in _FIELD_TYPES[kind].items():
+        if not isinstance(value := getattr(description, name), types):
+            raise ValueError(f"{name} is {value!r}; it needs to be {needed}")
+
+
+def check_one_device(arguments: dict[str, Any]) -> None:
+    """Blame a tensor on the meta device, if there are others that are not."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    devices = [tensor.device for tensor in tensors.values() if tensor.device.type != "meta"]
+    for name, tensor in tensors.items() if devices else ():
+        _on_device(name, tensor, devices[0])
 
 
 def check_routing(logits: Tensor, routing: Routing, padding: Tensor | None) -> None:
+    check_field_types(routing)
     _tensor("logits", logits, FLOATS, ("tokens", "experts"), logits.device)
     tokens, count = logits.shape
     groups, kept = routing.num_expert_group, routing.topk_group
@@ -39,6 +81,7 @@ def check_routing(logits: Tensor, routing: Routing, padding: Tensor | None) -> N
 
 
 def check_experts(experts: Experts) -> None:
+    check_field_types(experts)
     w13, device = experts.w13, experts.w13.device
     _tensor("w13", w13, (E4M3, *FLOATS), ("experts", "2 * intermediate", "hidden"), device)
     count, rows, hidden = w13.shape
@@ -101,6 +144,7 @@ def check_fused_experts(
     _tensor("weights", weights, FLOATS, ids.shape, x.device)
     if ids.shape[1] == 0:
         raise ValueError(f"ids has shape {list(ids.shape)}; it needs at least one column")
+    _check_apart(out, weights=weights, ids=ids, x_scale=x_scale, **vars(experts))
 
 
 def check_batched_experts(
@@ -112,6 +156,19 @@ def check_batched_experts(
     shape = (experts.num_local, "capacity", experts.hidden)
     _check_input_and_output(x, shape, experts, x_scale, out)
     _tensor("counts", counts, INDICES, (experts.num_local,), x.device)
+    _check_apart(out, counts=counts, x_scale=x_scale, **vars(experts))
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the ranges of addresses that two tensors span have any in common."""
+    if first.is_meta or first.numel() == 0 or second.numel() == 0:
+        return False
+    lower, upper = sorted((first, second), key=Tensor.data_ptr)
+    gap = upper.data_ptr() - lower.data_ptr()
+    if gap >= lower.untyped_storage().nbytes():  # the usual case, and quick to tell
+        return False
+    reach = sum((size - 1) * step for size, step in zip(lower.shape, lower.stride(), strict=True))
+    return gap < (reach + 1) * lower.itemsize
 
 
 def output_for(
@@ -154,8 +211,18 @@ def _check_input_and_output(
     elif x_scale is not None:
         raise ValueError(f"x_scale is given; it needs x in {E4M3}, and x is {x.dtype}")
     _tensor("out", out, FLOATS, x.shape, x.device)
-    if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError(f"out has strides {out.stride()}; it needs memory for every element")
+    reach = 0
+    for step, size in sorted(zip(out.stride(), out.shape, strict=True)) if out.numel() else ():
+        if size > 1 and step <= reach:
+            raise ValueError(f"out has strides {out.stride()}; it needs memory for every element")
+        reach += (size - 1) * step
+
+
+def _check_apart(out: Tensor, **inputs: Any) -> None:
+    """Only `x` is read to its end before `out` is written."""
+    for name, tensor in inputs.items():
+        if isinstance(tensor, Tensor) and overlap(out, tensor):
+            raise ValueError(f"out overlaps {name}; it needs memory of its own, or x's")
 
 
 def _tensor(

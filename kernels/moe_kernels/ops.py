@@ -23,8 +23,8 @@ def grouped_topk(
     """Choose each token's experts from `logits`, [tokens, experts].
 
     Returns float32 weights and int32 ids, both [tokens, top_k], best first. Ties go to the lowest
-    id and NaN ranks as −inf, so a token's ids are always distinct and in range. Rows where the
-    bool [tokens] `padding` is true get id −1 and weight 0.
+    id and NaN ranks as −inf, so a token's ids are always distinct and in range. A score that is not
+    finite weighs nothing. Rows where the bool [tokens] `padding` is true get id −1 and weight 0.
     """
     return torch.ops.moe_plugin.grouped_topk(logits, padding, *routing_arguments(routing))
 
@@ -92,10 +92,12 @@ _EXPERTS = (
 
 
 def routing_arguments(routing: Routing) -> list[Any]:
+    checks.check_field_types(routing)
     return [getattr(routing, name) for name in _ROUTING_FIELDS]
 
 
 def experts_arguments(experts: Experts) -> list[Any]:
+    checks.check_field_types(experts)
     return [getattr(experts, name) for name in _EXPERTS_FIELDS]
 
 
@@ -154,7 +156,14 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, real, "CPU")
     _LIBRARY.impl(name, real, "CUDA")
-    torch.library.register_fake(f"moe_plugin::{name}", fake, lib=_LIBRARY)
+    names = [argument.name for argument in torch._C.parse_schema(schema).arguments]
+
+    def checked_fake(*arguments: Any) -> Any:
+        # torch also comes here when only one argument is on the meta device.
+        checks.check_one_device(dict(zip(names, arguments, strict=True)))
+        return fake(*arguments)
+
+    torch.library.register_fake(f"moe_plugin::{name}", checked_fake, lib=_LIBRARY)
 
 
 _register(

@@ -28,7 +28,7 @@ def grouped_topk(
 
     candidates = _experts_of_best_groups(keys, routing)
     ids = candidates.gather(1, _best(keys.gather(1, candidates), routing.top_k))
-    weights = scores.gather(1, ids)
+    weights = scores.gather(1, ids).nan_to_num(nan=0, posinf=0)
     if routing.renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + RENORMALIZE_EPS)
     if routing.routed_scaling_factor is not None:
@@ -80,6 +80,7 @@ def batched_experts(
     out = checks.output_for(x, out, out_dtype, zeroed=True)
     checks.check_batched_experts(x, counts, experts, x_scale, out)
     grid = input_scales(x, x_scale, experts).grid if x.dtype == fp8.E4M3 else None
+    x = x.clone() if checks.overlap(x, out) else x
     for expert, count in enumerate(counts.tolist()):
         if count > 0:
             scale = None if grid is None else grid[expert, :count]

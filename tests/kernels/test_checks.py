@@ -40,6 +40,13 @@ def named(*cases):
     {"top_k": 33, "logits": zeros(3, 256)},
     {"num_expert_group": 3},
     {"num_expert_group": 0},
+    {"num_expert_group": None},
+    {"top_k": 2.0},
+    {"renormalize": None},
+    {"routed_scaling_factor": "2.5"},
+    {"e_score_correction_bias": [0.0] * 8},
+    {"e_score_correction_bias": zeros(8).to("meta")},
+    {"padding": zeros(3, dtype=torch.bool).to("meta")},
     {"topk_group": 5},
     {"scoring_func": "tanh"},
     {"routed_scaling_factor": math.nan},
@@ -87,6 +94,12 @@ def test_routing(module, changes):
     {"out": zeros(1, 256).expand(3, -1)},
     {"out_dtype": torch.float16, "out": zeros(3, 256)},
     {"out_dtype": torch.int32},
+    {"out": zeros(512).as_strided((3, 256), (128, 1))},
+    {"out": (SHARED := zeros(3, 256)), "weights": SHARED[:, -3:]},
+    {"out": SHARED, "w2_scale": SHARED[2, :16].view(8, 2, 1)},
+    {"weights": zeros(3, 3).to("meta")},
+    {"w2_scale": zeros(8, 2, 1).to("meta")},
+    {"activation": None},
 )
 def test_experts(module, changes):
     case = changed(make_case(3), changes)
@@ -111,6 +124,12 @@ def test_the_batched_layout(module, changes):
         module.batched_experts(
             x, changes.get("counts", counts), changed(make_case(1).experts, changes)
         )
+
+
+def test_out_may_lie_right_beside_an_input(module):
+    case, memory = make_case(3, dtype=torch.float32), zeros(3 * 256 + 9)
+    out, weights = memory[:-9].view(3, 256), memory[-9:].view(3, 3).copy_(case.weights)
+    case.check(module.fused_experts(case.x, weights, case.ids, case.experts, out=out))
 
 
 def test_scales_that_could_be_read_two_ways(module):

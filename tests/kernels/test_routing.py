@@ -131,7 +131,10 @@ def test_rows_that_are_not_finite(route, inputs, scoring_func, biased):
     for row in ids.tolist():
         assert len(set(row)) == 8
         assert set(row) <= set(range(60))
-    assert torch.equal(ids[::2], reference.grouped_topk(logits, routing)[1][::2])
+    right_weights, right_ids = reference.grouped_topk(logits, routing)
+    assert torch.equal(ids[::2], right_ids[::2])
+    assert weights.isfinite().all()
+    torch.testing.assert_close(weights[::2], right_weights[::2])
     for got, untouched in zip((weights, ids), route(clean, routing), strict=True):
         assert torch.equal(got[1::2], untouched[1::2])
 

@@ -225,7 +225,7 @@ def select(
 @triton.jit
 def weigh(scores: tl.tensor, chosen: tl.tensor, ROUTER: tl.constexpr) -> tl.tensor:
     """The weights of the chosen experts. This is the only place that applies the factor."""
-    weight = tl.where(chosen, scores, 0.0)
+    weight = tl.where(chosen & (scores < float("inf")), scores, 0.0)  # false for NaN too
     if ROUTER.renormalize:
         weight /= _token_sum(weight) + RENORMALIZE_EPS
     if ROUTER.factor != 1.0:
