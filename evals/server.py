@@ -1,6 +1,7 @@
 """Starting `moe-plugin serve` on 127.0.0.1, and stopping it whatever happens."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -31,7 +32,16 @@ def serve(
     log: Path,
     start_seconds: float = START_SECONDS,
 ) -> Iterator[str]:
-    """Yield the URL of a healthy server. `arguments` are the model, then vLLM's.
+    """Yield the URL of a healthy server. `arguments` are the model, then vLLM's."""
+    with starting(arguments, environment, log) as wait:
+        yield wait(start_seconds)
+
+
+@contextlib.contextmanager
+def starting(
+    arguments: Sequence[str], environment: Mapping[str, str], log: Path
+) -> Iterator[Callable[[float], str]]:
+    """Yield a function that waits some seconds for the server to be healthy, and returns its URL.
 
     Call it on the main thread: while the server runs, SIGTERM and SIGHUP act like Ctrl-C.
     """
@@ -48,8 +58,7 @@ def serve(
             start_new_session=True,  # one process group, with the engine and its workers
         )
         try:
-            _wait_until_healthy(process, url, log, start_seconds)
-            yield url
+            yield functools.partial(_wait_until_healthy, process, url, log)
         finally:
             _stop(process)
 
@@ -60,13 +69,13 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _wait_until_healthy(process: subprocess.Popen, url: str, log: Path, seconds: float) -> None:
+def _wait_until_healthy(process: subprocess.Popen, url: str, log: Path, seconds: float) -> str:
     deadline = time.monotonic() + seconds
     with httpx.Client(timeout=5, trust_env=False) as http:
         while process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(httpx.TransportError):
                 if http.get(f"{url}/health").is_success:
-                    return
+                    return url
             time.sleep(0.25)
     if process.returncode is None:
         what = f"was not ready after {seconds:g} s"

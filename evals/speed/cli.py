@@ -25,7 +25,7 @@ import torch
 
 from evals.errors import EvalError
 from evals.speed import bootstrap, models, peers, results, suite, tables
-from evals.speed.serving import Serving
+from evals.speed.serving import STARTS, Serving
 from evals.speed.steps import Session
 from moe_plugin import settings
 from moe_plugin.commands.tune import add_layer_arguments, positive
@@ -63,6 +63,7 @@ def parser() -> argparse.ArgumentParser:
     many("--peers", "whom to time", choices=[*peers.LAYER, *peers.ROUTING, "none"], metavar="PEER")
     add("--tuned", action="store_true", help="compare the rule's tiles with a sweep's")
     many("--served", "the models to serve", choices=models.MODELS, default=list(models.MODELS))
+    many("--starts", "what to measure of each served model", choices=STARTS, default=STARTS)
     add("--vllm-arguments", type=shlex.split, default=[], metavar="'...'", help="for the servers")
     many("--steps", "the steps of `all`, in this order", choices=STEPS, default=STEPS)
     many("--tests", "the tests of `all`", type=Path, default=TESTS, metavar="PATH")
@@ -128,7 +129,9 @@ def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Cal
     chosen = chosen_jobs(arguments)
     timed = sized(chosen or suite.standard() + suite.longest() + suite.other_formats())
     sweeps = swept(sized(chosen or suite.held_out() + suite.standard()), ops=())
-    serving = Serving(arguments.served, session.folder, toy, arguments.vllm_arguments)
+    serving = Serving(
+        arguments.served, session.folder, toy, arguments.vllm_arguments, arguments.starts
+    )
     steps = {
         "tests": lambda: session.test(arguments.tests),
         "layers": lambda: session.measure(timed),

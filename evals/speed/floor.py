@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from evals.speed.shared_expert import SharedCase
 from moe_kernels import fp8
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result
@@ -21,9 +22,14 @@ def demand(case: Case) -> Result:
     distinct = sum(len(ids.unique()) for ids in chosen) / len(chosen)
     pairs = sum(len(ids) for ids in chosen) / len(chosen)
     traffic = 2 * first.x.nbytes + first.logits.nbytes
+    shared = case.width / experts.intermediate if isinstance(case, SharedCase) else 0
     return {
-        "bytes": distinct * weight_bytes(experts) / experts.num_local + traffic,
-        "operations": pairs * 2 * 3 * experts.hidden * experts.intermediate,
+        "bytes": (distinct + shared) * weight_bytes(experts) / experts.num_local + traffic,
+        "operations": (pairs + shared * case.tokens)
+        * 2
+        * 3
+        * experts.hidden
+        * experts.intermediate,
         "unit": "fp8_per_us" if experts.quantized else "bf16_per_us",
     }
 

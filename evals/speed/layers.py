@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from evals.speed import floor, peers
+from evals.speed.shared_expert import SharedCase
 from evals.speed.suite import Job
 from moe_kernels import KernelMismatch, tiles
 from moe_plugin.race import timing
@@ -64,6 +65,8 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         if workload.rehearsal and draw != job.draws[0]:
             continue
         case, known = Case(workload, tokens, draw, op), len(journal.results)
+        if op == "shared":
+            case = SharedCase(workload, tokens, draw, op, job.shared_width)
         for name in ("floor", "ours", *peers.applicable(op, spec, job.peers)):
             key = ("cell", op, spec.format, spec.name, draw, tokens, name)
             # Few tokens and many take other kernels, so a crash in one says little of the other.

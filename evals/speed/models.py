@@ -1,4 +1,4 @@
-"""The models that the serving benchmark runs with dummy weights, written out with no download."""
+"""The models that the serving benchmark runs with random weights, written out with no download."""
 
 import json
 from pathlib import Path

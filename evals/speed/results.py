@@ -66,7 +66,7 @@ def speed_up(cell: Result) -> float | None:
 def score(cell: Result) -> float | None:
     """1 at twice the fastest peer's speed, or at 90% of the floor's where that is less."""
     peer = fastest_peer(cell)
-    if not (cell["op"] == "layer" and peer and cell["ours_us"] and cell["floor_us"]):
+    if not (cell["op"] != "routing" and peer and cell["ours_us"] and cell["floor_us"]):
         return None
     return min(1, max(peer[1] / PEER_FACTOR, cell["floor_us"] / FLOOR_SHARE) / cell["ours_us"])
 

@@ -1,17 +1,18 @@
-"""`vllm serve` with the plugin on and off, loaded by `vllm bench serve`, on dummy weights."""
+"""`vllm serve` with the plugin on and off, loaded by `vllm bench serve`, on random weights."""
 
 import base64
+import collections
+import contextlib
 import io
-import json
+import itertools
 import os
 import re
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
 import numpy as np
@@ -32,20 +33,26 @@ class Load:
 
 
 LOADS = {
-    "decode-1": Load(1, 4, 32, 256),
-    "decode-64": Load(64, 128, 32, 256),
-    "prefill": Load(8, 64, 4096, 1),
+    "decode-1": Load(1, 1, 32, 256),
+    "decode-64": Load(64, 64, 32, 128),
+    "prefill": Load(8, 32, 4096, 1),
 }
 TOY_LOADS = {
     "decode-1": Load(1, 1, 4, 4),
     "decode-64": Load(4, 4, 4, 4),
     "prefill": Load(2, 2, 32, 1),
 }
-# "on" fills the compile caches, so start-up time and memory compare "off" with "restart".
-# "spread" looks at where dummy weights send tokens, which needs a server of its own.
-STARTS = ("on", "off", "restart", "spread")
-ARGUMENTS = "--load-format dummy --max-model-len 4224 --max-num-seqs 64"
+# "loads" fills the compile caches for the two warm starts, which give start-up time and memory.
+# "spread" looks at where the random weights send tokens, which needs a server of its own.
+STARTS = ("loads", "stock-start", "plugin-start", "spread")
+MODES = {"off": "off", "on": "full"}
+ROUNDS = 2  # the better one counts, because the first is also the warm-up
+ARGUMENTS = (
+    "--load-format random --worker-extension-cls evals.speed.random_weights.Register "
+    "--max-model-len 4224 --max-num-seqs 64"
+)
 TIMED_ARGUMENTS = "--no-enable-prefix-caching"
+SIDE_BY_SIDE_ARGUMENTS = "--kv-cache-memory-bytes 3584M --gpu-memory-utilization 0.1"
 SPREAD_ARGUMENTS = "--enforce-eager --enable-return-routed-experts"
 SPREAD_REQUESTS = 64
 # DeepGEMM serves only the dense layers here, and compiles for minutes or in mid-request.
@@ -61,47 +68,86 @@ class Serving:
     folder: Path
     toy: bool
     vllm_arguments: Sequence[str] = ()
+    starts: Sequence[str] = STARTS
 
     def __call__(self, journal: Journal) -> None:
-        for name in self.names:
-            for start in STARTS:
-                key = ("serving", f"toy-{name}" if self.toy else name, start)
-                journal.attempt(key, partial(self.measure, name, start), hang=0)
+        for start, name in itertools.product(self.starts, self.names):
+            work = {
+                "loads": self.loads,
+                "stock-start": partial(self.warm_start, side="off"),
+                "plugin-start": partial(self.warm_start, side="on"),
+                "spread": self.spread,
+            }[start]
+            key = ("serving", f"toy-{name}" if self.toy else name, start)
+            journal.attempt(key, partial(work, name), hang=0)
 
-    def measure(self, name: str, start: str, loads: Sequence[str] = tuple(LOADS)) -> Result:
-        if start == "spread" and self.toy and "kv_lora_rank" in models.MODELS[name]:
+    def loads(self, name: str, loads: Sequence[str] = tuple(LOADS)) -> Result:
+        """Both servers share the GPU and take turns, so that a drifting clock favours neither."""
+        extra = TIMED_ARGUMENTS if self.toy else f"{TIMED_ARGUMENTS} {SIDE_BY_SIDE_ARGUMENTS}"
+        with contextlib.ExitStack() as stack:
+            waits = {side: stack.enter_context(self._start(name, side, extra)) for side in MODES}
+            urls = {side: wait(TIMEOUT_SECONDS) for side, wait in waits.items()}
+            _experts(urls["off"], "off")
+            result: Result = {"experts": _experts(urls["on"], "on"), "off": {}, "on": {}}
+            for load in loads:
+                sizes = (TOY_LOADS if self.toy else LOADS)[load]
+                runs = collections.defaultdict(list)
+                for _, side in itertools.product(range(ROUNDS), MODES):
+                    runs[side].append(_bench(urls[side], self.folder / name, sizes))
+                for side, found in runs.items():
+                    result[side][load] = max(found, key=lambda run: run["tokens_per_s"])
+        return result
+
+    def warm_start(self, name: str, side: str) -> Result:
+        began = time.monotonic()
+        with self._start(name, side, TIMED_ARGUMENTS, f"warm-{side}") as wait:
+            url = wait(TIMEOUT_SECONDS)
+            seconds = time.monotonic() - began
+            _experts(url, side)
+        log = (self.folder / name / f"warm-{side}.log").read_text(errors="replace")
+        free = re.search(r"Available KV cache memory: ([\d.]+) GiB", log)
+        return {"start_seconds": seconds, "kv_cache_gib": free and float(free[1])}
+
+    def spread(self, name: str) -> Result:
+        if self.toy and "kv_lora_rank" in models.MODELS[name]:
             raise Unavailable("it needs prefix caching, which vLLM's MLA lacks on a CPU")
-        print(f"Serving {name}: {start}", flush=True)
-        model = models.write(name, self.folder / name, self.toy)
-        arguments = [str(model), *ARGUMENTS.split(), *self.vllm_arguments]
-        arguments += (SPREAD_ARGUMENTS if start == "spread" else TIMED_ARGUMENTS).split()
-        environment = {key: os.environ.get(key, value) for key, value in DEFAULTS.items()}
-        environment["MOE_PLUGIN_MODE"] = "off" if start == "off" else "full"
-        log, began = model / f"{start}.log", time.monotonic()
         with (
-            server.serve(
-                arguments, environment | {bootstrap.INTERPRET: "0"}, log, TIMEOUT_SECONDS
-            ) as url,
-            httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False) as http,
+            self._start(name, "on", SPREAD_ARGUMENTS, "spread") as wait,
+            _client(wait(TIMEOUT_SECONDS)) as http,
         ):
-            result: Result = {"start_seconds": time.monotonic() - began, "environment": environment}
-            ranks = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
-            layers = [layer for rank in ranks for layer in rank["layers"]]
-            if bool(layers) == (start == "off"):
-                raise EvalError(f"the plugin reports {len(layers)} layers in the {start!r} server")
-            result["experts"] = sorted({f"{x['experts']} ({x['experts_reason']})" for x in layers})
-            if start == "spread":
-                result |= _spread(http, model)
-            elif start != "restart":
-                table = TOY_LOADS if self.toy else LOADS
-                result["loads"] = {name: _bench(url, model, table[name]) for name in loads}
-        free = re.search(
-            r"Available KV cache memory: ([\d.]+) GiB", log.read_text(errors="replace")
-        )
-        return result | {"kv_cache_gib": free and float(free[1])}
+            return _spread(http, self.folder / name)
+
+    def _start(self, name: str, side: str, extra: str, log: str = "") -> Any:
+        print(f"Serving {name}: {log or side}", flush=True)
+        model = self.folder / name
+        if not model.exists():  # the other side's server may be reading it
+            models.write(name, model, self.toy)
+        arguments = [str(model), *ARGUMENTS.split(), *extra.split(), *self.vllm_arguments]
+        environment = {key: os.environ.get(key, value) for key, value in DEFAULTS.items()}
+        environment |= {"MOE_PLUGIN_MODE": MODES[side], bootstrap.INTERPRET: "0"}
+        return server.starting(arguments, environment, model / f"{log or side}.log")
+
+
+def _client(url: str) -> httpx.Client:
+    return httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False)
+
+
+def _experts(url: str, side: str) -> list[str]:
+    """Who computes the experts, and the audit's verdicts. Raises if it is the wrong server."""
+    with _client(url) as http:
+        ranks = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
+    layers = [layer for rank in ranks for layer in rank["layers"]]
+    if bool(layers) == (side == "off"):
+        raise EvalError(f"the plugin reports {len(layers)} layers in the {side!r} server")
+    return sorted({f"{x['experts']} ({x['experts_reason']}), {x['verdict']}" for x in layers})
 
 
 def _bench(url: str, model: Path, load: Load) -> Result:
+    """`vllm bench serve`, in this process because importing it takes longer than a load."""
+    os.environ.update(MOE_PLUGIN_MODE="off", no_proxy="127.0.0.1")
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
     options = {
         "base-url": url,
         "model": model,
@@ -110,19 +156,13 @@ def _bench(url: str, model: Path, load: Load) -> Result:
         "random-output-len": load.output,
         "num-prompts": load.requests,
         "max-concurrency": load.concurrency,
-        "num-warmups": load.concurrency,
         "temperature": 1,  # so that the requests differ, and choose different experts
-        "result-filename": model / "bench.json",
     }
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--save-result"]
-    command += ["--ignore-eos", *(f"--{name}={value}" for name, value in options.items())]
-    environment = os.environ | {"MOE_PLUGIN_MODE": "off", "no_proxy": "127.0.0.1"}
-    done = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
-    )
-    if done.returncode:
-        raise EvalError(f"vllm bench serve exited with code {done.returncode}:\n{done.stderr}")
-    found = json.loads((model / "bench.json").read_text())
+    parser = FlexibleArgumentParser()
+    serve.add_cli_args(parser)
+    words = ["--ignore-eos", "--disable-tqdm", *(f"--{k}={v}" for k, v in options.items())]
+    with (model / "bench.log").open("a") as log, contextlib.redirect_stdout(log):
+        found = serve.main(parser.parse_args(words))
     if found["completed"] != load.requests:
         raise EvalError(f"only {found['completed']} of {load.requests} requests were answered")
     rate = found["output_throughput" if load.output > 1 else "total_token_throughput"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evals.errors import EvalError
+from evals.speed.shared_expert import OVERLAPPED_TOKENS, WIDTHS
 from moe_kernels import Routing, fp8, shapes, tiles
 from moe_kernels.shapes import Shape
 from moe_plugin.race.spec import Spec
@@ -29,7 +30,7 @@ OTHER_FORMATS = (
 )
 OTHER_SHAPE = "qwen3-30b-a3b"
 OTHER_TOKENS = (1, 16, 256, 4096)
-OPS = ("layer", "routing")
+OPS = ("layer", "shared", "routing")  # "shared" is the layer with the shared expert beside it
 TOY_TOKENS = (1, 20)
 
 
@@ -52,7 +53,14 @@ class Job:
             for tokens in self.tokens
             for draw in (self.draws if op == "layer" else self.draws[:1])
             if draw == self.draws[0] or tokens > tiles.DECODE_TOKENS
+            if op != "shared" or (self.shared_width and tokens <= OVERLAPPED_TOKENS)
         ]
+
+    @property
+    def shared_width(self) -> int:
+        """Zero if the layer has no shared expert that the benchmark knows of."""
+        known = WIDTHS.get(self.spec.name.removeprefix("toy-"), 0)
+        return known if self.spec.format == "fp8_block" else 0
 
 
 def standard() -> list[Job]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from evals.errors import EvalError
 from evals.speed.results import NO_GPU, Report, fastest_peer, our_failures, score, speed_up
+from evals.speed.serving import STARTS
 from moe_kernels.tiles import DECODE_TOKENS
 from moe_plugin.race.journal import Result
 
@@ -46,8 +47,7 @@ def _summary(report: Report) -> Iterator[str]:
     for cell in report["cells"]:
         if speed_up(cell):
             size = "≤" if cell["tokens"] <= DECODE_TOKENS else ">"
-            what = cell["format"] if cell["op"] == "layer" else "routing"
-            groups[what, f"{size} {DECODE_TOKENS}"].append(cell)
+            groups[_what(cell), f"{size} {DECODE_TOKENS}"].append(cell)
     yield from _table(
         ("what", "tokens", "cells", "speed-up", "score", "slower than a peer"),
         (
@@ -78,7 +78,7 @@ def _cells(report: Report) -> Iterator[str]:
         memory = {who: size / 2**20 for who, size in cell["workspace_bytes"].items()}
         return (
             cell["shape"],
-            cell["format"] if cell["op"] == "layer" else "routing",
+            _what(cell),
             cell["routing"],
             cell["tokens"],
             *(cell["ours_us"], peer_us, name, cell["floor_us"]),
@@ -117,24 +117,26 @@ def _serving(report: Report) -> Iterator[str]:
     starts = {(row["model"], row["start"]): row for row in report["serving"]}
     rows, notes = [], []
     for model in dict.fromkeys(model for model, _ in starts):
-        stock, plugin, again, spread = (
-            starts.get((model, start), {}) for start in ("off", "on", "restart", "spread")
+        loads, stock_start, plugin_start, spread = (
+            starts.get((model, start), {}) for start in STARTS
         )
+        stock, plugin = loads.get("off", {}), loads.get("on", {})
         pairs = {
-            f"{name}, tokens/s": (load, plugin.get("loads", {}).get(name, {}), "tokens_per_s")
-            for name, load in stock.get("loads", {}).items()
+            f"{name}, tokens/s": (load, plugin[name], "tokens_per_s")
+            for name, load in stock.items()
         }
-        pairs["warm start, s"] = (stock, again, "start_seconds")
-        pairs["left for the KV cache, GiB"] = (stock, again, "kv_cache_gib")
+        pairs["warm start, s"] = (stock_start, plugin_start, "start_seconds")
+        pairs["left for the KV cache, GiB"] = (stock_start, plugin_start, "kv_cache_gib")
         for what, (off, on, field) in pairs.items():
             if off.get(field) and on.get(field):
                 rows.append((model, what, off[field], on[field], _ratio(on[field] / off[field])))
-        if "experts" in plugin:
-            notes.append(f"With the plugin, {model}'s experts: {'; '.join(plugin['experts'])}.")
+        if "experts" in loads:
+            notes.append(f"With the plugin, {model}'s experts: {'; '.join(loads['experts'])}.")
         if "distinct" in spread:
             notes.append(
-                f"Its dummy weights send {spread['requests']} requests to {spread['distinct']:.0f} "
-                f"distinct experts in a step; uniform routing would reach {spread['uniform']:.0f}."
+                f"Its random weights send {spread['requests']} requests to "
+                f"{spread['distinct']:.0f} distinct experts in a step; uniform routing would "
+                f"reach {spread['uniform']:.0f}."
             )
     yield from _table(("model", "what", "stock", "plugin", "ratio"), rows)
     if notes:
@@ -152,6 +154,12 @@ def _absent(report: Report) -> Iterator[str]:
     lines = [f"- {peer} {verb} in {n} cells: {why}" for (peer, verb, why), n in counts.items()]
     if lines:
         yield "\n".join(lines)
+
+
+def _what(cell: Result) -> str:
+    return {"routing": "routing", "shared": "with the shared expert"}.get(
+        cell["op"], cell["format"]
+    )
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -21,7 +21,7 @@ CACHE_MULTIPLE = 40  # the copies of the weights together are this many times th
 MAX_COPIES = 4
 CALLS = (2, 32)  # in one graph: the fewest and the most
 MARGIN = 0.5
-CHECKED_ROWS = {"layer": 6, "routing": 64}
+CHECKED_ROWS, CHECKED_ROUTES = 6, 64
 # A peer rounds at other points than the reference, so a row is held to a share of its length.
 # Two right FP8 layers differ by about 0.07, and a layer that drops one of eight experts by 0.3.
 PEER_ERROR = {"fp8": 0.15, "float": 0.03, "routing": 0.02}
@@ -160,7 +160,8 @@ class Case:
     def _rows(self) -> Tensor:
         """Evenly spread, and the row with the most experts here: zeros alone would prove little."""
         busiest = self.local(self.batches[0].logits).sum(1).argmax()
-        spread = torch.linspace(0, self.tokens - 1, CHECKED_ROWS[self.op], device=busiest.device)
+        count = CHECKED_ROUTES if self.op == "routing" else CHECKED_ROWS
+        spread = torch.linspace(0, self.tokens - 1, count, device=busiest.device)
         return torch.cat([spread.round().long(), busiest[None]]).unique()
 
     @cached_property

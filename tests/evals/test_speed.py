@@ -50,6 +50,7 @@ def test_all_tests_then_times_and_a_second_run_goes_on(tmp_path):
     cells = {(cell["op"], cell["format"]): cell for cell in report["cells"]}
     assert {key: set(cell["peers_us"]) for key, cell in cells.items()} == {
         ("layer", "fp8_block"): {"vllm-triton", "vllm-triton-tuned"},
+        ("shared", "fp8_block"): {"vllm-triton", "vllm-triton-tuned"},
         ("layer", "bf16+gelu"): {"vllm-triton", "vllm-default"},
         ("routing", "fp8_block"): {"vllm-routing"},
     }

@@ -16,9 +16,12 @@ FIGURES = {
     (*CELL, 64, "ours"): {"error": "KernelMismatch: off"},
     ("sweep", "fp8_block", "made-up", 1): {"rule_us": 12.0, "tuned_us": 10.0},
     ("sweep", "fp8_block", "made-up", 2): {"rule_us": 10.0, "tuned_us": 10.0},
-    ("serving", "m", "on"): {"start_seconds": 99.0, "loads": {"prefill": {"tokens_per_s": 150.0}}},
-    ("serving", "m", "off"): {"start_seconds": 10.0, "loads": {"prefill": {"tokens_per_s": 100.0}}},
-    ("serving", "m", "restart"): {"start_seconds": 12.0},
+    ("serving", "m", "loads"): {
+        "on": {"prefill": {"tokens_per_s": 150.0}},
+        "off": {"prefill": {"tokens_per_s": 100.0}},
+    },
+    ("serving", "m", "stock-start"): {"start_seconds": 10.0},
+    ("serving", "m", "plugin-start"): {"start_seconds": 12.0},
     ("serving", "m", "spread"): {"requests": 64, "distinct": 9.0, "uniform": 126.0},
 }
 

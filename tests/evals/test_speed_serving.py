@@ -17,6 +17,9 @@ def test_the_served_models_have_the_benchmarks_layers(name, tmp_path):
 
 def test_vllm_bench_serve_loads_a_server_that_runs_our_experts(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_CPU", "1")
-    result = Serving([], tmp_path, toy=True).measure("qwen3-30b-a3b", "on", loads=["decode-64"])
-    assert result["loads"]["decode-64"]["tokens_per_s"] > 0
-    assert [experts.split()[0] for experts in result["experts"]] == ["moe-plugin"]
+    for name in ("MOE_PLUGIN_MODE", "no_proxy"):  # the load sets them for its whole process
+        monkeypatch.setenv(name, "")
+    result = Serving([], tmp_path, toy=True).loads("qwen3-30b-a3b", ["decode-64"])
+    assert all(result[side]["decode-64"]["tokens_per_s"] > 0 for side in ("on", "off"))
+    (experts,) = result["experts"]
+    assert experts.startswith("moe-plugin") and experts.endswith(", ok")
