@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 KERNELS = "kernels/moe_kernels/gpu"
 ROUTING = f"{KERNELS}/routing.py", "tests/kernels/test_routing.py"
+HOPPER_TESTS = "tests/kernels/test_hopper.py"
 # fault: (source file, the tests that should notice, right text, wrong text)
 FAULTS = {
     "factor dropped": (*ROUTING, "weight *= ROUTER.factor", "weight *= 1.0"),
@@ -46,11 +47,55 @@ FAULTS = {
         "scale.to(tl.int32) << 23",
         "scale.to(tl.int8).to(tl.int32) << 23",
     ),
+    "a down item that does not wait for its input": (
+        f"{KERNELS}/hopper/queue.py",
+        HOPPER_TESTS,
+        'sem="acquire") < WORK.gate_up_parts:',
+        'sem="acquire") < WORK.gate_up_parts - 1:',
+    ),
+    "a stage released while it is read": (
+        f"{KERNELS}/hopper/ring.py",
+        HOPPER_TESTS,
+        "        product = hopper.warpgroup_mma_wait(0, deps=(pending,))\n"
+        "        _release(ring, stage)\n",
+        "        _release(ring, stage)\n"
+        "        product = hopper.warpgroup_mma_wait(0, deps=(pending,))\n",
+    ),
+    "streamed up rows under the gate's scale": (
+        f"{KERNELS}/hopper/decode.py",
+        HOPPER_TESTS,
+        "scales + group + INNER // GROUP * GROUPS",
+        "scales + group",
+    ),
+    "decode drops a part's sum": (
+        f"{KERNELS}/decode.py",
+        "tests/kernels/test_experts.py",
+        "tl.static_range(PARTS)",
+        "tl.static_range(1, PARTS)",
+    ),
+    "the sort counts a chunk before itself": (
+        f"{KERNELS}/sort.py",
+        "tests/kernels/test_experts.py",
+        "chunk < program, found",
+        "chunk <= program, found",
+    ),
+    "a grouped product takes the next group's scale": (
+        f"{KERNELS}/grouped_gemm.py",
+        "tests/kernels/test_experts.py",
+        "index = group * LAYER.group // X_GROUP",
+        "index = (group + 1) % GROUPS * LAYER.group // X_GROUP",
+    ),
+    "the audit passes any factor": (
+        "moe_plugin/audit/verdict.py",
+        "tests/plugin/test_audit.py",
+        "shared_right and same(measured.factor, expected.factor)",
+        "shared_right",
+    ),
     "the last token skipped": (
         f"{KERNELS}/combine.py",
         "tests/kernels/test_experts.py",
-        "grid = (tokens * ",
-        "grid = ((tokens - 1) * ",
+        "(tokens * cdiv(",
+        "((tokens - 1) * cdiv(",
     ),
 }
 
@@ -78,7 +123,8 @@ def main():
         for folder in ("kernels", "moe_plugin", "tests"):
             shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc"))
         shutil.copy(ROOT / "pyproject.toml", copy)
-        for fault, (source, tests, right, wrong) in FAULTS.items():
+        for fault in sys.argv[1:] or FAULTS:
+            source, tests, right, wrong = FAULTS[fault]
             text = (ROOT / source).read_text()
             if text.count(right) != 1:
                 sys.exit(f"{source} no longer holds {right!r} once; update this fault")

@@ -15,10 +15,11 @@ import torch
 
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts
 from moe_kernels.constant import Constant
-from moe_kernels.fp8 import cdiv
+from moe_kernels.fp8 import E4M3, cdiv
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
+SPECIALIZED_BLOCK = 128  # the only side of a weight block that the Gluon kernels take
 _MAX_PARTS = 16
 _STEPS_PER_ITEM = 16
 _SCRATCH = 4 * 1024  # shared memory per program for scales, reductions and the driver
@@ -29,9 +30,10 @@ class Machine:
     sms: int
     shared_memory: int  # bytes that one program can get
     dependent_launch: bool
+    hopper: bool = False
 
 
-H100 = Machine(sms=132, shared_memory=232448, dependent_launch=True)
+H100 = Machine(sms=132, shared_memory=232448, dependent_launch=True, hopper=True)
 INTERPRETER = Machine(sms=1, shared_memory=H100.shared_memory, dependent_launch=False)
 
 
@@ -40,7 +42,8 @@ def machine_of(device: torch.device) -> Machine:
     if device.type != "cuda":
         return INTERPRETER
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Machine(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+    memory = gpu.shared_memory_per_block_optin
+    return Machine(gpu.multi_processor_count, memory, gpu.major >= 9, hopper=gpu.major == 9)
 
 
 @dataclass(frozen=True)
@@ -94,12 +97,17 @@ class Tile(Constant):
 
 @dataclass(frozen=True)
 class Plan:
-    """`path` is "decode" or "batch". `prefetch` has decode pull `w2` into L2 early."""
+    """`path` is "decode" or "batch". `prefetch` has decode pull weights into L2 early.
+
+    With `specialized`, Hopper's Gluon kernels compute the products. They have their own tiles, and
+    leave these for tensors that they do not take.
+    """
 
     path: str
     gate_up: Tile
     down: Tile
     prefetch: bool = False
+    specialized: bool = False
 
 
 def choose(problem: Problem, tokens: int, machine: Machine, tuning: str | None = None) -> Plan:
@@ -110,7 +118,7 @@ def choose(problem: Problem, tokens: int, machine: Machine, tuning: str | None =
                 raise ValueError(
                     f"tuning for {first} to {last} tokens cannot run: it needs {fault}"
                 )
-            return plan
+            return plan if _can_specialize(problem, machine) else replace(plan, specialized=False)
     if tokens <= DECODE_TOKENS and _can_decode(problem):
         return _decode_plan(problem, next(t for t in (4, 8, 16) if t >= tokens), machine)
     return _batch_plan(problem, _token_tile(problem, tokens), machine)
@@ -139,6 +147,9 @@ def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
     rule = choose(problem, tokens, machine)
     if problem.batch_invariant:
         return [rule]
+    if rule.specialized:  # the tiles would change nothing, so try them without it
+        plans = [rule, _batch_plan(problem, 16, machine)] if rule.path == "decode" else [rule]
+        return plans + candidates(problem, tokens, replace(machine, hopper=False))
     plans = [rule]
     if rule.path == "decode":
         plans.append(replace(rule, prefetch=not rule.prefetch))
@@ -179,7 +190,10 @@ def load_tuning(tuning: str) -> tuple[tuple[int, int, Plan], ...]:
                 if type(number) is not int or number < 1:
                     raise ValueError(f"{number!r} is not a positive integer")
             plan = Plan(gate_up=Tile(**tiles[0]), down=Tile(**tiles[1]), **entry)
-            if plan.path not in ("decode", "batch") or not isinstance(plan.prefetch, bool):
+            if plan.path not in ("decode", "batch") or {
+                type(plan.prefetch),
+                type(plan.specialized),
+            } != {bool}:
                 raise ValueError(f"no such plan: {plan}")
             ranges.append((first, last, plan))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -191,6 +205,16 @@ def _can_decode(problem: Problem) -> bool:
     """Decode orders its sums by the whole batch's experts, which it holds in registers."""
     fits = problem.num_experts <= MAX_EXPERTS and problem.top_k <= MAX_TOP_K
     return fits and not problem.batch_invariant and not problem.batched
+
+
+def _can_specialize(problem: Problem, machine: Machine) -> bool:
+    block = SPECIALIZED_BLOCK
+    return (
+        machine.hopper
+        and not problem.batched
+        and (problem.dtype, problem.scale_rows, problem.group) == (E4M3, block, block)
+        and (problem.hidden % (2 * block), problem.intermediate % block) == (0, 0)
+    )
 
 
 def _token_tile_limits(problem: Problem) -> list[tuple[int, int]]:
@@ -217,8 +241,7 @@ def _token_tile(problem: Problem, tokens: int) -> int:
 
 @functools.cache
 def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
-    # Several programs to a multiprocessor: while one quantizes, the others' copies are in flight.
-    # But each repeats the routing, so there are fewer when that is more work.
+    # Several programs to a multiprocessor: while one multiplies, the others' copies are in flight.
     down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
     gate_up = replace(down, tokens=tokens)
     if tokens == 4:
@@ -227,7 +250,9 @@ def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
         gate_up = replace(gate_up, rows=8 * MMA_ROWS, occupancy=2)
     gate_up = _fit(gate_up, "decode", "gate_up", problem, machine)
     down = _fit(down, "decode", "down", problem, machine)
-    return Plan("decode", gate_up, down, prefetch=True)
+    return Plan(
+        "decode", gate_up, down, prefetch=True, specialized=_can_specialize(problem, machine)
+    )
 
 
 @functools.cache
@@ -251,6 +276,7 @@ def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
         "batch",
         _fit(gate_up, "batch", "gate_up", problem, machine),
         _fit(down, "batch", "down", problem, machine),
+        specialized=_can_specialize(problem, machine),
     )
 
 

@@ -1,5 +1,7 @@
 """The three steps that every path is made of: quantize, multiply, activate."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -7,6 +9,7 @@ from moe_kernels import fp8, reference
 
 MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
 E4M3_STEP = tl.constexpr(1 / fp8.E4M3_MAX)
+LOG2_E = tl.constexpr(math.log2(math.e))
 FP16_STEP = tl.constexpr(1 / reference.FP16_HEADROOM)
 
 
@@ -20,15 +23,27 @@ def encode(
     if static_scale is not None:
         scale *= tl.load(static_scale).to(tl.float32)
     elif LAYER.quantized:
-        scale = tl.maximum(_peak(values), MIN_AMAX) * E4M3_STEP
-        if LAYER.ue8m0:
-            scale = _ceil_to_power_of_two(scale)
+        scale = dynamic_scale(_peak(values), LAYER)
     elif LAYER.inner_scaled:
         scale = _ceil_to_power_of_two(tl.maximum(_peak(values) * FP16_STEP, 1.0))
     if LAYER.inner_scaled:
-        # An exact reciprocal: 16-bit inputs often land on ties, which must break as on the CPU.
-        values *= tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)[:, None]
+        values = scaled(values, scale)
     return values.to(DTYPE), scale  # the conversion to e4m3 saturates
+
+
+@triton.jit
+def dynamic_scale(peak: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    """The scale that brings values of magnitude up to `peak` into the range of e4m3."""
+    scale = tl.maximum(peak, MIN_AMAX) * E4M3_STEP
+    if LAYER.ue8m0:
+        scale = _ceil_to_power_of_two(scale)
+    return scale
+
+
+@triton.jit
+def scaled(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    # An exact reciprocal: 16-bit inputs often land on ties, which must break as on the CPU.
+    return values * tl.expand_dims(tl.div_rn(1.0, scale), -1)
 
 
 @triton.jit
@@ -70,10 +85,17 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     if LAYER.activation == "gelu":
         opened = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476))
     elif LAYER.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
-        opened = gate / (1.0 + tl.exp(-1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate)))
+        opened = gate * _sigmoid(1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
     else:
-        opened = gate / (1.0 + tl.exp(-gate))
+        opened = gate * _sigmoid(gate)
     return opened * up
+
+
+@triton.jit
+def _sigmoid(values: tl.tensor) -> tl.tensor:
+    """`exp2` and `rsqrt` are one instruction each, where `exp` and a division take four or five."""
+    root = tl.rsqrt(1.0 + tl.exp2(values * -LOG2_E))
+    return root * root
 
 
 @triton.jit

@@ -15,21 +15,32 @@ from moe_kernels.gpu.operands import Matrices, matrices, row_pointers
 COLUMNS = tl.constexpr(1024)
 
 
-def combine(outputs: Tensor, weights: Tensor, local: Tensor, out: Tensor) -> None:
+def combine(outputs: Tensor, weights: Tensor, places: Tensor, out: Tensor, swizzled: bool) -> None:
+    """`places` has each pair's row of `outputs`, or −1."""
     tokens, hidden = out.shape
-    grid = (tokens * cdiv(hidden, COLUMNS.value),)
-    arguments = (outputs, weights, local, matrices(out), hidden, weights.shape[1])
-    launch(combine_kernel, grid, out.device, *arguments)
+    launch(
+        combine_kernel,
+        (tokens * cdiv(hidden, COLUMNS.value),),
+        out.device,
+        outputs=outputs,
+        weights=weights,
+        places=places,
+        out=matrices(out),
+        HIDDEN=hidden,
+        TOP_K=weights.shape[1],
+        SWIZZLED=swizzled,
+    )
 
 
 @triton.jit(do_not_specialize=["weights"])
 def combine_kernel(
     outputs: tl.tensor,
     weights: tl.tensor,
-    local: tl.tensor,
+    places: tl.tensor,
     out: Matrices,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
+    SWIZZLED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
@@ -39,14 +50,31 @@ def combine_kernel(
     total = tl.zeros((COLUMNS,), tl.float32)
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
-        written = tl.load(local + pair) >= 0
+        place = tl.load(places + pair).to(tl.int64)
+        written = place >= 0
         weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
         if outputs.dtype.element_ty == tl.float16:
             weight = tl.where(applied_early(weight), 1.0, weight)
-        values = tl.load(outputs + pair * HIDDEN + columns, written & (columns < HIDDEN), other=0.0)
+        values = tl.load(
+            outputs + place * HIDDEN + columns, written & (columns < HIDDEN), other=0.0
+        )
         total += values.to(tl.float32) * weight
+    total = total.to(out.data.dtype.element_ty)
+    if SWIZZLED:
+        total = tl.reshape(swizzle_columns(total[None, :]), (COLUMNS,))
     targets = row_pointers(out, 0, token) + columns.to(tl.int64) * out.stride
     tl.store(targets, total, columns < HIDDEN)
+
+
+@triton.jit
+def swizzle_columns(values: tl.tensor) -> tl.tensor:
+    """Transpose every 32 columns as a 4 × 4 matrix of pairs. Doing it twice undoes it.
+
+    The matrix instruction leaves a thread with every fourth pair of columns. In this order they are
+    neighbours, so the thread stores 16 bytes at once with no trip through shared memory.
+    """
+    pairs = tl.reshape(values, (values.shape[0], values.shape[1] // 32, 4, 4, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), values.shape)
 
 
 @triton.jit

@@ -1,15 +1,12 @@
-"""Up to 16 tokens, from logits to output in two launches.
+"""Decode's two products, for any format and any strides. `expert_list.py` has the launch before.
 
-1. Every program routes all the tokens and lists the distinct experts they chose, then takes its
-   share of those experts' gate and up rows. One program also writes the list down.
-2. Every program takes some rows of `w2` and a run of (expert, group) steps. The last to finish a
+1. Each program takes some gate and up rows of one listed expert.
+2. Each program takes some rows of `w2` and a run of (expert, group) steps. The last to finish a
    tile adds up the partial sums, in a fixed order.
 
-An entry of the list is `local expert << 16 | a bit for each token that chose it`. Activations are
-quantized as they are read, since no program holds a whole group of them when it writes.
+The second product quantizes its input as it reads it, since no program holds a whole group of it
+when it writes.
 """
-
-from typing import Any
 
 import torch
 import triton
@@ -20,6 +17,7 @@ from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
 from moe_kernels.gpu.arithmetic import accumulate, activate, encode
+from moe_kernels.gpu.expert_list import MAX_TOKENS, ExpertList, chose, expert_of
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import (
     INPUT_SCALE_ARGUMENTS,
@@ -34,155 +32,104 @@ from moe_kernels.gpu.operands import (
     weight_scale,
     weights_of,
 )
-from moe_kernels.gpu.routing import (
-    ROUTING_ARGUMENTS,
-    Router,
-    by_warp,
-    dense,
-    layout,
-    score,
-    select,
-    weigh,
-)
+from moe_kernels.gpu.prefetch import prefetch
 from moe_kernels.gpu.schedule import my_items, uniform
 
 COLUMNS = tl.constexpr(tiles.DECODE_TOKENS)  # of the matrix instruction
 PREFETCH_LINES = tl.constexpr(256)  # per program; in all, a few microseconds of bandwidth
 
 
-def decode(
-    x: Tensor,
-    x_scale: Tensor | None,
-    router: Router,
-    routing: tuple[Any, ...],
-    choices: tuple[Tensor, Tensor] | None,
-    experts: Experts,
-    out: Tensor,
-    plan: tiles.Plan,
-) -> None:
-    """Route by `routing`, or if that holds no logits, take the weights and ids in `choices`."""
-    tokens, layer, device = x.shape[0], layer_of(experts), x.device
+def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) -> None:
+    tokens, layer, device = len(out), layer_of(experts), out.device
     machine, gate_up, down = tiles.machine_of(device), plan.gate_up, plan.down
     row_tiles, parts = cdiv(layer.hidden, down.rows), tiles.parts(layer.hidden, down, machine)
-    most = min(tokens * router.top_k, router.experts)
-
-    entries = x.new_empty(1 + most, dtype=torch.int32)
-    arrivals = x.new_empty(next_power_of_two(row_tiles), dtype=torch.int32)
-    shares = x.new_empty((tokens, router.experts), dtype=torch.float32)
-    inner = x.new_empty((most, tokens, layer.intermediate), dtype=torch.float32)
-    partials = x.new_empty((parts, tokens, layer.hidden), dtype=torch.float32)
-    x_group, scales = input_scale_arguments(x, x_scale, experts)
+    arrivals = out.new_empty(next_power_of_two(row_tiles), dtype=torch.int32)
+    inner = out.new_empty((listed.slots, tokens, layer.intermediate), dtype=torch.float32)
     w2 = weights_of(experts, "w2")
-    weights, ids = choices or (None, None)
+    features = gate_up.rows // 2 * gate_up.tokens // COLUMNS.value
     launch(
         decode_gate_up_kernel,
-        (machine.sms * gate_up.occupancy,),
+        (min(machine.sms * gate_up.occupancy, listed.slots * cdiv(layer.intermediate, features)),),
         device,
-        *(matrices(x), *scales, experts.a13_scale, weights_of(experts, "w13"), w2),
-        *(*routing, weights, ids, dense(experts.expert_map), experts.num_local, tokens),
-        *(entries, shares, inner, arrivals),
-        *(layer, router, gate_up, x_group, len(arrivals), plan.prefetch),
+        x=matrices(listed.x),
+        **input_scale_arguments(listed.x, listed.x_scale, experts),
+        w13=weights_of(experts, "w13"),
+        w2=w2,
+        entries=listed.entries,
+        tokens=tokens,
+        inner=inner,
+        arrivals=arrivals,
+        LAYER=layer,
+        TILE=gate_up,
+        FEATURES=features,
+        ARRIVALS=len(arrivals),
+        PREFETCH=plan.prefetch,
         num_warps=gate_up.warps,
     )
     launch(
         decode_down_kernel,
         (row_tiles, parts),
         device,
-        *(entries, shares, inner, experts.a2_scale, w2, partials, arrivals, matrices(out), tokens),
-        *(layer, down, router.experts, parts),
+        entries=listed.entries,
+        slot_weights=listed.weights,
+        inner=inner,
+        a2_scale=experts.a2_scale,
+        w2=w2,
+        partials=out.new_empty((parts, tokens, layer.hidden), dtype=torch.float32),
+        arrivals=arrivals,
+        out=matrices(out),
+        tokens=tokens,
+        LAYER=layer,
+        TILE=down,
+        PARTS=parts,
         num_warps=down.warps,
     )
 
 
-@triton.jit(
-    do_not_specialize=[
-        *INPUT_SCALE_ARGUMENTS,
-        *ROUTING_ARGUMENTS,
-        *("a13_scale", "weights", "ids", "expert_map", "num_local", "tokens", "shares"),
-    ]
-)
+@triton.jit(do_not_specialize=[*INPUT_SCALE_ARGUMENTS, "tokens"])
 def decode_gate_up_kernel(
     x: Matrices,
     x_scale: tl.tensor,
     scale_expert_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
-    a13_scale: tl.tensor,
     w13: Weights,
     w2: Weights,
-    logits: tl.tensor,
-    logits_stride: tl.tensor,
-    bias: tl.tensor,
-    padding: tl.tensor,
-    weights: tl.tensor,
-    ids: tl.tensor,
-    expert_map: tl.tensor,
-    num_local: tl.tensor,
-    tokens: tl.tensor,
     entries: tl.tensor,
-    shares: tl.tensor,
+    tokens: tl.tensor,
     inner: tl.tensor,
     arrivals: tl.tensor,
     LAYER: tl.constexpr,
-    ROUTER: tl.constexpr,
     TILE: tl.constexpr,
+    FEATURES: tl.constexpr,
     X_GROUP: tl.constexpr,
     ARRIVALS: tl.constexpr,
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
-    token, expert, exists = layout(0, TILE.tokens, ROUTER)
-    position = tl.arange(0, ROUTER.rows * ROUTER.lanes)
-    local = position // ROUTER.lanes * ROUTER.row_size + position % ROUTER.lanes
-    if expert_map is not None:
-        local = tl.load(expert_map + local, local < ROUTER.experts, other=-1).to(tl.int32)
-    if logits is None:
-        chosen = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)[1]
-    else:
-        scores = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
-        chosen = (select(scores, bias, token, expert, exists, ROUTER) >= 0) & (token < tokens)
-        if padding is not None:
-            chosen &= tl.load(padding + token, token < tokens, other=0) == 0
-    choosers = tl.sum(tl.where(chosen & exists, 1 << token, 0), 1, keep_dims=True)
-
-    entry = local << 16 | tl.reshape(choosers, position.shape)
-    listed = ((entry & 0xFFFF) != 0) & (local >= 0) & (local < num_local)
-    place = tl.where(listed, tl.cumsum(listed.to(tl.int32), 0) - 1, -1)
-    count = uniform(tl.max(place) + 1)
-
-    if tl.program_id(0) == tl.num_programs(0) - 1:  # the likeliest to have no other work
-        if logits is None:
-            share = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)[0]
-        else:  # scored again, so that the other programs need no registers for the scores
-            again = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
-            share = weigh(again, _chose(choosers, token), ROUTER)
-        places = tl.reshape(place, choosers.shape)
-        targets = by_warp(shares, token * ROUTER.experts + places)
-        tl.store(targets, share, _chose(choosers, token) & (places >= 0))
-        tl.store(entries, count)
-        tl.store(entries + 1 + place, entry, listed)
+    if tl.program_id(0) == 0:
         tl.store(arrivals + tl.arange(0, ARRIVALS), 0)
-
-    FEATURES: tl.constexpr = TILE.rows // 2 * TILE.tokens // COLUMNS
     TILES: tl.constexpr = (LAYER.intermediate + FEATURES - 1) // FEATURES
-    start, stop, step = my_items(count * TILES)
+    # The grid is no larger than the list's room, so the first entry can be read beside the count.
+    entry = tl.load(entries + 1 + tl.program_id(0) // TILES)
+    start, stop, step = my_items(uniform(tl.load(entries)) * TILES)
     for item in range(start, stop, step):
-        this = tl.max(tl.where(place == item // TILES, entry, 0))
+        following = tl.load(entries + 1 + (item + step) // TILES, item + step < stop, other=0)
         feature = item % TILES * FEATURES
         gate, up = _gate_and_up(
-            x, x_scale, scale_row_stride, scale_stride, a13_scale, w13, this, feature,
-            LAYER, TILE, X_GROUP,
-        )  # fmt: skip
+            x, x_scale, scale_row_stride, scale_stride, w13, entry, feature, LAYER, TILE, X_GROUP
+        )
         if PREFETCH and PDL and item + step >= stop:
-            _prefetch(w2, this >> 16, item % TILES, TILES, LAYER)
+            _prefetch_w2(w2, expert_of(entry), item % TILES, TILES, LAYER)
         rows = tl.arange(0, TILE.tokens)[:, None]
         features = feature + tl.arange(0, FEATURES)[None, :]
         tl.store(
             inner + (item // TILES * tokens + rows) * LAYER.intermediate + features,
             activate(gate, up, LAYER),
-            _chose(this, rows) & (features < LAYER.intermediate),
+            chose(entry, rows) & (features < LAYER.intermediate),
         )
+        entry = following
 
 
 @triton.jit
@@ -191,7 +138,6 @@ def _gate_and_up(
     x_scale: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
-    a13_scale: tl.tensor,
     w13: Weights,
     entry: tl.tensor,
     feature: tl.tensor,
@@ -213,9 +159,9 @@ def _gate_and_up(
     row_band, column_band, token = row // BAND, column // TILE.tokens, column % TILE.tokens
     w_rows = tl.minimum(feature + row % BAND // 2, LAYER.intermediate - 1)
     w_rows += row % 2 * LAYER.intermediate
-    w_starts = row_pointers(w13.matrix, entry >> 16, w_rows)
+    w_starts = row_pointers(w13.matrix, expert_of(entry), w_rows)
     x_starts = row_pointers(x, 0, token)
-    present = _chose(entry, token)
+    present = chose(entry, token)
 
     total = tl.full((TILE.rows, COLUMNS), 0.0, tl.float32)
     for group in tl.range(0, GROUPS, FOLD, num_stages=TILE.stages):
@@ -228,14 +174,11 @@ def _gate_and_up(
             LAYER.hidden, LAYER.group, FOLD, column_band,
         )  # fmt: skip
         if LAYER.quantized:
-            if x_scale is None:
-                values, scale = encode(values, a13_scale, w.dtype, LAYER)
-            else:
-                index = tl.minimum(group + column_band, GROUPS - 1) * LAYER.group // X_GROUP
-                starts = x_scale + token.to(tl.int64) * scale_row_stride
-                scale = load_scale(starts, scale_stride, index, present)
+            index = tl.minimum(group + column_band, GROUPS - 1) * LAYER.group // X_GROUP
+            starts = x_scale + token.to(tl.int64) * scale_row_stride
+            scale = load_scale(starts, scale_stride, index, present)
             w_group = tl.minimum(group + row_band, GROUPS - 1)
-            w_scale = weight_scale(w13, entry >> 16, w_rows, w_group)
+            w_scale = weight_scale(w13, expert_of(entry), w_rows, w_group)
             total = accumulate(total, values, scale, w, w_scale, True)
         else:
             total = accumulate(total, values, None, w, None, True)
@@ -249,7 +192,7 @@ def _gate_and_up(
 @triton.jit(do_not_specialize=["a2_scale", "tokens"])
 def decode_down_kernel(
     entries: tl.tensor,
-    shares: tl.tensor,
+    slot_weights: tl.tensor,
     inner: tl.tensor,
     a2_scale: tl.tensor,
     w2: Weights,
@@ -259,37 +202,39 @@ def decode_down_kernel(
     tokens: tl.tensor,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
-    EXPERTS: tl.constexpr,
     PARTS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    begin(PDL)
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
     tile, part = tl.program_id(0), tl.program_id(1)
     rows = tile * TILE.rows + tl.arange(0, TILE.rows)
     w_rows = tl.minimum(rows, LAYER.hidden - 1)
     scale_rows = tile * TILE.rows if w2.format.value.scale_height % TILE.rows == 0 else w_rows
     token = tl.arange(0, COLUMNS)
-    steps = tl.load(entries) * GROUPS
+    # The list is two launches old, so it may be read before the wait for the last one.
+    steps = tl.load(entries, cache_modifier=".cg") * GROUPS
+    begin(PDL)
 
     total = tl.full((TILE.rows, COLUMNS), 0.0, tl.float32)
     first, last = steps * part // PARTS, steps * (part + 1) // PARTS
     # Half of the stages go to reading the entries, which the other addresses depend on.
     for step in tl.range(first, last, num_stages=2 * TILE.stages - 1):
-        place, group = step // GROUPS, step % GROUPS
-        entry = tl.load(entries + 1 + place)
-        present = _chose(entry, token)
-        w_starts = row_pointers(w2.matrix, entry >> 16, w_rows)
+        slot, group = step // GROUPS, step % GROUPS
+        entry = tl.load(entries + 1 + slot)
+        present = chose(entry, token)
+        w_starts = row_pointers(w2.matrix, expert_of(entry), w_rows)
         w = load_group(w_starts, w2.matrix.stride, group, None, LAYER.intermediate, LAYER.group)
-        starts = inner + (place * tokens + token) * LAYER.intermediate
+        starts = inner + (slot * tokens + token) * LAYER.intermediate
         values = load_group(starts, 1, group, present, LAYER.intermediate, LAYER.group)
         values, scale = encode(values, a2_scale, w.dtype, LAYER)
-        scale *= tl.load(shares + token * EXPERTS + place, present, other=0.0)
+        scale *= tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
         if LAYER.quantized:
-            w_scale = weight_scale(w2, entry >> 16, scale_rows, group)
-            total = accumulate(total, values, scale, w, w_scale, True)
+            w_scale = weight_scale(w2, expert_of(entry), scale_rows, group)
+            added = accumulate(total, values, scale, w, w_scale, True)
         else:
-            total = accumulate(total, values, scale, w, None, True)
+            added = accumulate(total, values, scale, w, None, True)
+        # Not a product with zero: a weight that is not finite must spoil only its own tokens.
+        total = tl.where(present[None, :], added, total)
 
     total = tl.trans(total)
     inside = (token < tokens)[:, None] & (rows < LAYER.hidden)[None, :]
@@ -310,33 +255,7 @@ def decode_down_kernel(
 
 
 @triton.jit
-def _spread(
-    weights: tl.tensor,
-    ids: tl.tensor,
-    token: tl.tensor,
-    expert: tl.tensor,
-    tokens: tl.tensor,
-    TOP_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Given choices in the routing layout. An expert that is named twice gets both weights."""
-    share = tl.zeros((token + expert).shape, tl.float32)
-    chosen = tl.zeros(share.shape, tl.int1)
-    for slot in tl.static_range(TOP_K):
-        pair = token * TOP_K + slot
-        named = tl.load(ids + pair, token < tokens, other=-1) == expert
-        weight = tl.load(weights + pair, token < tokens, other=0.0)
-        share += tl.where(named, weight.to(tl.float32), 0.0)
-        chosen |= named
-    return share, chosen
-
-
-@triton.jit
-def _chose(entry: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return ((entry >> token) & 1) != 0
-
-
-@triton.jit
-def _prefetch(
+def _prefetch_w2(
     w2: Weights, expert: tl.tensor, tile: tl.tensor, TILES: tl.constexpr, LAYER: tl.constexpr
 ) -> None:
     """Ask L2 for the start of this tile's share of `w2`, so that memory works between launches."""
@@ -346,12 +265,4 @@ def _prefetch(
     line = tile * SHARE + tl.minimum(tl.arange(0, PREFETCH_LINES), SHARE - 1)
     line = tl.minimum(line, LINES - 1)
     column = (line % GROUPS * LAYER.group).to(tl.int64)
-    address = row_pointers(w2.matrix, expert, line // GROUPS) + column * w2.matrix.stride
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
-        "=r,l",
-        [address.to(tl.int64, bitcast=True)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+    prefetch(row_pointers(w2.matrix, expert, line // GROUPS) + column * w2.matrix.stride)

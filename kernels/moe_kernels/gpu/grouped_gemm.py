@@ -49,16 +49,25 @@ def gate_up(
     if layer.inner_scaled:
         groups = cdiv(layer.intermediate, layer.group)
         inner_scale = x.new_empty((rows, groups), dtype=torch.float32)
-    x_group, scales = input_scale_arguments(x, x_scale, experts)
     launch(
         gate_up_kernel,
         (tiles.machine_of(x.device).sms * tile.occupancy,),
         x.device,
-        *(matrices(x), *scales),
-        *(weights_of(experts, "w13"), descriptor_of(experts.w13, tile.rows // 2, layer.group)),
-        *(experts.a2_scale, inner, inner_scale),
-        *(counts, len(counts), x.shape[1] if order is None else rows, order),
-        *(layer, tile, _bins(counts), top_k, x_group),
+        x=matrices(x),
+        **input_scale_arguments(x, x_scale, experts),
+        w13=weights_of(experts, "w13"),
+        descriptor=descriptor_of(experts.w13, tile.rows // 2, layer.group),
+        a2_scale=experts.a2_scale,
+        inner=inner,
+        inner_scale=inner_scale,
+        counts=counts,
+        num_local=len(counts),
+        capacity=x.shape[1] if order is None else rows,
+        order=order,
+        LAYER=layer,
+        TILE=tile,
+        BINS=_bins(counts),
+        TOP_K=top_k,
         num_warps=tile.warps,
     )
     return inner, inner_scale
@@ -74,19 +83,28 @@ def down(
     out: Tensor,
     tile: tiles.Tile,
 ) -> None:
-    """Write the second product to `out`: [pairs, hidden], or [experts, capacity, hidden]."""
+    """Write the second product to `out`, in the rows that `inner` has or by expert."""
     layer = layer_of(experts)
     width = tile.rows if tile.rows <= 128 else tile.rows // 2
-    span = tiles.span(layer.hidden, layer.intermediate, layer.group, tile)
     launch(
         down_kernel,
         (tiles.machine_of(out.device).sms * tile.occupancy,),
         out.device,
-        *(inner, inner_scale),
-        *(weights_of(experts, "w2"), descriptor_of(experts.w2, width, layer.group)),
-        *(weights, matrices(out)),
-        *(counts, len(counts), out.shape[-2], order),
-        *(layer, tile, _bins(counts), width, span),
+        inner=inner,
+        inner_scale=inner_scale,
+        w2=weights_of(experts, "w2"),
+        descriptor=descriptor_of(experts.w2, width, layer.group),
+        weights=weights,
+        out=matrices(out),
+        counts=counts,
+        num_local=len(counts),
+        capacity=out.shape[-2],
+        order=order,
+        LAYER=layer,
+        TILE=tile,
+        BINS=_bins(counts),
+        WIDTH=width,
+        SPAN=tiles.span(layer.hidden, layer.intermediate, layer.group, tile),
         num_warps=tile.warps,
     )
 
@@ -223,11 +241,10 @@ def down_kernel(
         row = tl.arange(0, TOKENS)
         present, sources = row < count, first.to(tl.int64) + row
         starts = inner + sources * LAYER.intermediate
-        places = offset + row if order is None else tl.load(order + sources, present, other=0)
-        targets = row_pointers(out, expert, places)
+        targets = row_pointers(out, expert, offset + row if order is None else sources)
         factor = None
         if weights is not None and out.data.dtype.element_ty == tl.float16:
-            weight = tl.load(weights + places).to(tl.float32)
+            weight = tl.load(weights + tl.load(order + sources, present, other=0)).to(tl.float32)
             factor = tl.where(applied_early(weight), weight, 1.0)
 
         # One flat loop, so that the next tile's copies are in flight while this one is stored.

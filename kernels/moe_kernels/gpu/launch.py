@@ -1,8 +1,9 @@
 """Starting kernels, and ordering them under programmatic dependent launch.
 
 A dependent launch lets a kernel be scheduled while the one before it still runs. Every program of
-every kernel here calls `begin` before it touches memory. So a kernel's end implies the end of all
-before it, and workspace may be freed and reused in stream order as usual.
+every kernel here calls `begin` before it writes, or reads what the last launch wrote. So a kernel's
+end implies the end of all before it, and workspace may be freed and reused in stream order as
+usual. And when one of our kernels starts behind another, the launch before those two is done.
 """
 
 from typing import Any
@@ -14,11 +15,30 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_kernels import interpreter, tiles
 
+KNOBS = dict(  # noqa: C408
+    stages=4,
+    lead=3,
+    steps=8,
+    ahead=6,
+    programs=0,
+    store=0,
+    head1=6,
+    head2=12,
+    f=16,
+    w1=0,
+    d1=1,
+    r=0,
+    w2=0,
+    d2=3,
+    regs2=128,
+    pw=16,
+    pt=16,
+    blind=4,
+)
 
-def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> None:
-    """Run `kernel`, whose last parameter is `PDL`, on `device`'s current stream."""
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+    """Run `kernel`, which also has a parameter `PDL`, on `device`'s current stream."""
     interpreted = not isinstance(kernel, triton.JITFunction)
     if interpreted:
         interpreter.mend()
@@ -28,7 +48,7 @@ def launch(
         )
     pdl = tiles.machine_of(device).dependent_launch and not interpreted
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
+        kernel[grid](**arguments, PDL=pdl, launch_pdl=pdl)
 
 
 def next_power_of_two(value: int) -> int:

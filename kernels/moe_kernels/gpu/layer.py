@@ -1,19 +1,18 @@
 """The ops as chains of launches. The functions mirror those of `reference`."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from moe_kernels import checks, tiles
 from moe_kernels.config import Experts, Routing
-from moe_kernels.gpu import grouped_gemm
+from moe_kernels.gpu import decode, grouped_gemm
 from moe_kernels.gpu.combine import combine
-from moe_kernels.gpu.decode import decode
-from moe_kernels.gpu.routing import Router, route, router_for, routing_arguments
-from moe_kernels.gpu.sort import dispatch, quantize_batched
-
-_NO_LOGITS = (None, 0, None, None)
+from moe_kernels.gpu.expert_list import list_experts
+from moe_kernels.gpu.hopper import decode as hopper_decode
+from moe_kernels.gpu.hopper import grouped_mlp
+from moe_kernels.gpu.hopper.operands import takes
+from moe_kernels.gpu.quantize import quantize_batched
+from moe_kernels.gpu.routing import Choices, route
+from moe_kernels.gpu.sort import sort_pairs
 
 
 def grouped_topk(
@@ -33,17 +32,14 @@ def fused_experts(
     out: Tensor,
 ) -> Tensor:
     checks.check_fused_experts(x, weights, ids, experts, x_scale, out)
-    router = router_for(experts.num_global, ids.shape[1])
-    choices = (weights.contiguous(), ids.contiguous())
-    return _run(x, x_scale, router, _NO_LOGITS, choices, experts, out)
+    return _run(x, x_scale, Choices.given(weights, ids, experts.num_global), experts, out)
 
 
 def fused_moe(
     x: Tensor, logits: Tensor, routing: Routing, experts: Experts, *, padding: Tensor | None = None
 ) -> Tensor:
     checks.check_fused_moe(x, logits, routing, experts, padding)
-    router, arguments = routing_arguments(logits, routing, padding)
-    return _run(x, None, router, arguments, None, experts, x.new_empty(x.shape))
+    return _run(x, None, Choices.to_make(logits, routing, padding), experts, x.new_empty(x.shape))
 
 
 def batched_experts(
@@ -62,32 +58,30 @@ def batched_experts(
 
 
 def _run(
-    x: Tensor,
-    x_scale: Tensor | None,
-    router: Router,
-    routing: tuple[Any, ...],
-    choices: tuple[Tensor, Tensor] | None,
-    experts: Experts,
-    out: Tensor,
+    x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, out: Tensor
 ) -> Tensor:
     """Only the last launch writes `out` and only earlier ones read `x`, so they may be one."""
-    tokens, top_k = x.shape[0], router.top_k
+    tokens, top_k = x.shape[0], choices.router.top_k
     if tokens == 0 or experts.num_local == 0 or experts.num_global == 0:
         return out.zero_()
     problem = tiles.Problem.of(experts, top_k)
     plan = tiles.choose(problem, tokens, tiles.machine_of(x.device), experts.tuning)
+    specialized = plan.specialized and takes(x, x_scale, experts, out)
     if plan.path == "decode":
-        decode(x, x_scale, router, routing, choices, experts, out, plan)
+        products = hopper_decode.decode if specialized else decode.decode
+        products(list_experts(x, x_scale, choices, experts, plan), experts, out, plan)
         return out
 
-    weights, ids = choices or (
-        x.new_empty((tokens, top_k), dtype=torch.float32),
-        x.new_empty((tokens, top_k), dtype=torch.int32),
-    )
-    x, x_scale, local, order, counts = dispatch(x, x_scale, router, routing, weights, ids, experts)
-    inner = grouped_gemm.gate_up(x, x_scale, counts, order, top_k, experts, plan.gate_up)
-    del x, x_scale  # the quantized copy makes room for the outputs
-    outputs = out.new_empty((tokens * top_k, experts.hidden))
-    grouped_gemm.down(*inner, counts, order, weights, experts, outputs, plan.down)
-    combine(outputs, weights, local, out)
+    tile_rows = grouped_mlp.TILE_ROWS if specialized else None
+    (x, x_scale), pairs = sort_pairs(x, x_scale, choices, experts, tile_rows)
+    if specialized:
+        outputs = out.new_empty((tokens * top_k, experts.hidden))
+        grouped_mlp.grouped_mlp(x, x_scale, pairs, experts, outputs)
+    else:
+        counts, order = pairs.counts, pairs.order
+        inner = grouped_gemm.gate_up(x, x_scale, counts, order, top_k, experts, plan.gate_up)
+        del x, x_scale  # the quantized copy makes room for the outputs
+        outputs = out.new_empty((tokens * top_k, experts.hidden))
+        grouped_gemm.down(*inner, counts, order, pairs.weights, experts, outputs, plan.down)
+    combine(outputs, pairs.weights, pairs.places, out, swizzled=specialized)
     return out

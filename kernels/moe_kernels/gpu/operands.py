@@ -100,18 +100,18 @@ def descriptor_of(values: Tensor, rows: int, columns: int) -> TensorDescriptor |
     return TensorDescriptor(values, list(values.shape), list(values.stride()), [1, rows, columns])
 
 
-def input_scale_arguments(
-    x: Tensor, x_scale: Tensor | None, experts: Experts
-) -> tuple[int, tuple[Any, ...]]:
-    """How many values of `x` share a scale, and a kernel's `INPUT_SCALE_ARGUMENTS`.
+def input_scale_arguments(x: Tensor, x_scale: Tensor | None, experts: Experts) -> dict[str, Any]:
+    """A kernel's `INPUT_SCALE_ARGUMENTS`, and `X_GROUP`: how many values of `x` share a scale.
 
     They are not a `Matrices` because Triton specializes on every integer in a tuple, and these
     strides may follow the token count.
     """
-    if x.dtype.itemsize > 1:
-        return experts.group, (None, 0, 0, 0)
-    scales = input_scales(x, x_scale, experts)
-    return scales.width, (_loadable(scales.grid), *_strides(scales.grid))
+    values: tuple[Any, ...] = (None, 0, 0, 0)
+    width = experts.group
+    if x.dtype.itemsize == 1:
+        scales = input_scales(x, x_scale, experts)
+        values, width = (_loadable(scales.grid), *_strides(scales.grid)), scales.width
+    return dict(zip(INPUT_SCALE_ARGUMENTS, values, strict=True), X_GROUP=width)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ single-instruction reduction takes nothing else.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,12 +21,12 @@ from moe_kernels.constant import Constant
 from moe_kernels.fp8 import cdiv
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 
-TOKENS_PER_BLOCK = tl.constexpr(4)  # one for each warp
+WARPS = 4  # of the kernel that only routes; each takes one token
 # Keys below that of −inf are free. A chosen expert's key becomes TAKEN + its slot.
 TAKEN = tl.constexpr(-(2**31))
 EXCLUDED = tl.constexpr(-(2**31) + MAX_TOP_K)
 RENORMALIZE_EPS = tl.constexpr(reference.RENORMALIZE_EPS)
-ROUTING_ARGUMENTS = ("logits", "logits_stride", "bias", "padding")
+CHOICE_ARGUMENTS = ("logits", "logits_stride", "bias", "padding", "weights", "ids")
 
 
 @dataclass(frozen=True)
@@ -68,23 +68,49 @@ def router_for(
     )
 
 
-def routing_arguments(
-    logits: Tensor, routing: Routing, padding: Tensor | None
-) -> tuple[Router, tuple[Any, ...]]:
-    """A kernel's `ROUTER`, and its `ROUTING_ARGUMENTS`."""
-    router = router_for(
-        logits.shape[1],
-        routing.top_k,
-        routing.num_expert_group,
-        routing.topk_group,
-        routing.scoring_func,
-        routing.renormalize,
-        routing.routed_scaling_factor,
-    )
-    if logits.stride(1) != 1:
-        logits = logits.contiguous()
-    bias = routing.e_score_correction_bias
-    return router, (logits, logits.stride(0), dense(bias), dense(padding))
+class Choices(NamedTuple):
+    """Each token's experts and their weights, or the logits from which a kernel is to make them."""
+
+    router: Router
+    logits: Tensor | None = None
+    bias: Tensor | None = None
+    padding: Tensor | None = None
+    weights: Tensor | None = None
+    ids: Tensor | None = None
+
+    @classmethod
+    def given(cls, weights: Tensor, ids: Tensor, experts: int) -> "Choices":
+        return cls(router_for(experts, ids.shape[1]), weights=dense(weights), ids=dense(ids))
+
+    @classmethod
+    def to_make(cls, logits: Tensor, routing: Routing, padding: Tensor | None) -> "Choices":
+        router = router_for(
+            logits.shape[1],
+            routing.top_k,
+            routing.num_expert_group,
+            routing.topk_group,
+            routing.scoring_func,
+            routing.renormalize,
+            routing.routed_scaling_factor,
+        )
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        return cls(router, logits, dense(routing.e_score_correction_bias), dense(padding))
+
+    def stored(self) -> tuple["Choices", Tensor, Tensor]:
+        """With the weights and ids that were given, or else with room to write them."""
+        if self.logits is None:
+            assert self.weights is not None and self.ids is not None
+            return self, self.weights, self.ids
+        shape = (len(self.logits), self.router.top_k)
+        weights = self.logits.new_empty(shape, dtype=torch.float32)
+        ids = self.logits.new_empty(shape, dtype=torch.int32)
+        return self._replace(weights=weights, ids=ids), weights, ids
+
+    def arguments(self) -> dict[str, Any]:
+        """A kernel's `ROUTER`, and its `CHOICE_ARGUMENTS`."""
+        tensors = self._asdict()
+        stride = 0 if self.logits is None else self.logits.stride(0)
+        return {"ROUTER": tensors.pop("router"), "logits_stride": stride, **tensors}
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
@@ -92,17 +118,21 @@ def dense(tensor: Tensor | None) -> Tensor | None:
 
 
 def route(logits: Tensor, routing: Routing, padding: Tensor | None) -> tuple[Tensor, Tensor]:
-    tokens = logits.shape[0]
-    weights = logits.new_empty((tokens, routing.top_k), dtype=torch.float32)
-    ids = torch.empty_like(weights, dtype=torch.int32)
-    if tokens:
-        router, arguments = routing_arguments(logits, routing, padding)
-        grid = (cdiv(tokens, TOKENS_PER_BLOCK.value),)
-        launch(routing_kernel, grid, logits.device, *arguments, weights, ids, tokens, router)
+    choices, weights, ids = Choices.to_make(logits, routing, padding).stored()
+    if tokens := len(logits):
+        launch(
+            routing_kernel,
+            (cdiv(tokens, WARPS),),
+            logits.device,
+            **choices.arguments(),
+            tokens=tokens,
+            TOKENS=WARPS,
+            num_warps=WARPS,
+        )
     return weights, ids
 
 
-@triton.jit(do_not_specialize=[*ROUTING_ARGUMENTS, "weights", "ids", "tokens"])
+@triton.jit(do_not_specialize=[*CHOICE_ARGUMENTS, "tokens"])
 def routing_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -112,11 +142,12 @@ def routing_kernel(
     ids: tl.tensor,
     tokens: tl.tensor,
     ROUTER: tl.constexpr,
+    TOKENS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
-    first = tl.program_id(0) * TOKENS_PER_BLOCK
-    route_block(logits, logits_stride, bias, padding, weights, ids, first, tokens, ROUTER)
+    first = tl.program_id(0) * TOKENS
+    route_block(logits, logits_stride, bias, padding, weights, ids, first, tokens, ROUTER, TOKENS)
 
 
 @triton.jit
@@ -130,9 +161,10 @@ def route_block(
     first: tl.tensor,
     tokens: tl.tensor,
     ROUTER: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    """Write the weights and ids of the block of tokens that starts at `first`."""
-    token, expert, exists = layout(first, TOKENS_PER_BLOCK, ROUTER)
+    """Write the weights and ids of the `TOKENS` tokens from `first` on."""
+    token, expert, exists = layout(first, TOKENS, ROUTER)
     scores = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
     slot = tl.where(token < tokens, select(scores, bias, token, expert, exists, ROUTER), -1)
     weight = weigh(scores, slot >= 0, ROUTER)

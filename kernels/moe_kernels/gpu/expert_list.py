@@ -1,0 +1,199 @@
+"""Decode's first launch: route up to 16 tokens, list the distinct experts, and quantize the input.
+
+The list is int32. Its first element is its length. Each later one is an entry,
+`local expert << 16 | a bit for each token that chose it`, and its index is the expert's slot.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels import tiles
+from moe_kernels.config import Experts
+from moe_kernels.gpu.launch import KNOBS, begin, launch
+from moe_kernels.gpu.operands import Matrices, Weights, layer_of, matrices, row_pointers, weights_of
+from moe_kernels.gpu.prefetch import LINE, prefetch
+from moe_kernels.gpu.quantize import VALUES_PER_WARP, quantize, quantized_like
+from moe_kernels.gpu.routing import (
+    CHOICE_ARGUMENTS,
+    Choices,
+    by_warp,
+    dense,
+    layout,
+    score,
+    select,
+    weigh,
+)
+
+MAX_TOKENS = tl.constexpr(tiles.DECODE_TOKENS)
+PREFETCH_BYTES = tl.constexpr(64 * 1024)  # for each program
+
+
+class ExpertList(NamedTuple):
+    x: Tensor  # as the first product takes it
+    x_scale: Tensor | None
+    entries: Tensor
+    weights: Tensor  # [slots, MAX_TOKENS]: the routing weights, where a token chose the expert
+
+    @property
+    def slots(self) -> int:
+        """The most experts that the list can hold."""
+        return len(self.weights)
+
+
+def list_experts(
+    x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, plan: tiles.Plan
+) -> ExpertList:
+    tokens, warps = len(x), plan.gate_up.tokens
+    slots = min(tokens * choices.router.top_k, choices.router.experts)
+    entries = x.new_empty(1 + slots, dtype=torch.int32)
+    slot_weights = x.new_empty((slots, MAX_TOKENS.value), dtype=torch.float32)
+    values, scale, quantizers = quantized_like(x, experts, warps)
+    prefetchers = (
+        KNOBS["head1"] * 16 if plan.prefetch and tiles.machine_of(x.device).dependent_launch else 0
+    )
+    launch(
+        list_experts_kernel,
+        (1 + quantizers + prefetchers,),
+        x.device,
+        **choices.arguments(),
+        expert_map=dense(experts.expert_map),
+        num_local=experts.num_local,
+        tokens=tokens,
+        entries=entries,
+        slot_weights=slot_weights,
+        # The other programs' jobs.
+        x=matrices(x),
+        a13_scale=experts.a13_scale,
+        values=values,
+        scale=scale,
+        quantizers=quantizers,
+        w13=weights_of(experts, "w13"),
+        LAYER=layer_of(experts),
+        TOKENS=warps,
+        VALUES=warps * VALUES_PER_WARP,
+        num_warps=warps,
+    )
+    if values is None:
+        return ExpertList(x, x_scale, entries, slot_weights)
+    return ExpertList(values, scale, entries, slot_weights)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *CHOICE_ARGUMENTS,
+        *("expert_map", "num_local", "tokens", "slot_weights", "a13_scale", "quantizers"),
+    ]
+)
+def list_experts_kernel(
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    bias: tl.tensor,
+    padding: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    num_local: tl.tensor,
+    tokens: tl.tensor,
+    entries: tl.tensor,
+    slot_weights: tl.tensor,
+    x: Matrices,
+    a13_scale: tl.tensor,
+    values: tl.tensor,
+    scale: tl.tensor,
+    quantizers: tl.tensor,
+    w13: Weights,
+    LAYER: tl.constexpr,
+    ROUTER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    VALUES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Program 0 writes the list, and the next `quantizers` quantize `x`.
+
+    Any others work the list out for themselves, and prefetch the start of its experts' weights.
+    """
+    tl.static_assert(TOKENS <= MAX_TOKENS, "an entry has 16 bits for tokens")
+    begin(PDL)
+    program = tl.program_id(0)
+    if (program >= 1) & (program <= quantizers):
+        if values is not None:
+            quantize(x, a13_scale, values, scale, program - 1, tokens, LAYER, VALUES)
+    else:
+        token, expert, exists = layout(0, TOKENS, ROUTER)
+        position = tl.arange(0, ROUTER.rows * ROUTER.lanes)
+        local = position // ROUTER.lanes * ROUTER.row_size + position % ROUTER.lanes
+        if expert_map is not None:
+            local = tl.load(expert_map + local, local < ROUTER.experts, other=-1).to(tl.int32)
+        if logits is None:
+            weight, chosen = _spread(weights, ids, token, expert, tokens, ROUTER.top_k)
+        else:
+            scores = score(logits, logits_stride, token, expert, exists, tokens, ROUTER)
+            chosen = (select(scores, bias, token, expert, exists, ROUTER) >= 0) & (token < tokens)
+            weight = weigh(scores, chosen, ROUTER)
+            if padding is not None:
+                chosen &= tl.load(padding + token, token < tokens, other=0) == 0
+        chosen &= exists
+        choosers = tl.sum(tl.where(chosen, 1 << token, 0), 1, keep_dims=True)
+        entry = local << 16 | tl.reshape(choosers, position.shape)
+        listed = ((entry & 0xFFFF) != 0) & (local >= 0) & (local < num_local)
+        listed_so_far = tl.cumsum(listed.to(tl.int32), 0)
+        slot = tl.where(listed, listed_so_far - 1, -1)
+
+        if program == 0:
+            tl.store(entries + 1 + slot, entry, listed)
+            tl.store(entries + 0 * position, listed_so_far, position == position.shape[0] - 1)
+            slots = tl.reshape(slot, choosers.shape)
+            targets = by_warp(slot_weights, slots * MAX_TOKENS + token)
+            tl.store(targets, weight, chosen & (slots >= 0))
+        elif PDL:
+            _prefetch_share(w13, slot, local, program - 1 - quantizers)
+
+
+@triton.jit
+def expert_of(entry: tl.tensor) -> tl.tensor:
+    return entry >> 16
+
+
+@triton.jit
+def chose(entry: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return ((entry >> token) & 1) != 0
+
+
+@triton.jit
+def _spread(
+    weights: tl.tensor,
+    ids: tl.tensor,
+    token: tl.tensor,
+    expert: tl.tensor,
+    tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Given choices in the routing layout. An expert that is named twice gets both weights."""
+    total = tl.zeros((token + expert).shape, tl.float32)
+    chosen = tl.zeros(total.shape, tl.int1)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        named = tl.load(ids + pair, token < tokens, other=-1) == expert
+        weight = tl.load(weights + pair, token < tokens, other=0.0)
+        total += tl.where(named, weight.to(tl.float32), 0.0)
+        chosen |= named
+    return total, chosen
+
+
+@triton.jit
+def _prefetch_share(w13: Weights, slot: tl.tensor, local: tl.tensor, share: tl.tensor) -> None:
+    """The `share`-th run of `PREFETCH_BYTES` in the listed experts' weights, taken end to end."""
+    FORMAT: tl.constexpr = w13.format.value
+    PER_LINE: tl.constexpr = LINE * 8 // w13.matrix.data.dtype.element_ty.primitive_bitwidth
+    ROW_LINES: tl.constexpr = (FORMAT.columns + PER_LINE - 1) // PER_LINE
+    LINES: tl.constexpr = PREFETCH_BYTES // LINE
+    SHARES: tl.constexpr = (FORMAT.rows * ROW_LINES + LINES - 1) // LINES
+    expert = tl.max(tl.where(slot == share // SHARES, local, -1))
+    if expert >= 0:
+        line = tl.minimum(share % SHARES * LINES + tl.arange(0, LINES), FORMAT.rows * ROW_LINES - 1)
+        column = (line % ROW_LINES * PER_LINE).to(tl.int64)
+        prefetch(row_pointers(w13.matrix, expert, line // ROW_LINES) + column * w13.matrix.stride)

@@ -1,0 +1,1 @@
+"""Block-FP8 kernels in Gluon, which need Hopper's asynchronous matrix instructions."""
