@@ -26,7 +26,7 @@ def prepare() -> None:
     import torch
 
     if settings.cpu_host() or not torch.cuda.is_available():
-        os.environ.update({"MOE_PLUGIN_CPU": "1", INTERPRET: "1"})
+        os.environ["MOE_PLUGIN_CPU"] = "1"
         settings.enter_cpu_host()
 
 

@@ -1,4 +1,6 @@
-"""Time our kernels against every peer. With no GPU, the same flow runs at toy sizes.
+"""Time our kernels against every peer: the Triton kernels on a GPU, or else the native CPU ones.
+
+With no GPU, `all`, `--tuned` and `--toy` rehearse the GPU's flow at toy sizes in the interpreter.
 
 modes:
   layers    the layer and routing benchmark (default)
@@ -13,6 +15,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import shlex
 import sys
 import tempfile
@@ -27,6 +30,7 @@ from evals.errors import EvalError
 from evals.speed import bootstrap, models, peers, results, suite, tables
 from evals.speed.serving import STARTS, Serving
 from evals.speed.steps import Session
+from moe_kernels.shapes import SHAPES
 from moe_plugin import settings
 from moe_plugin.commands.tune import add_layer_arguments, positive
 from moe_plugin.model_config import ConfigError
@@ -60,13 +64,20 @@ def parser() -> argparse.ArgumentParser:
     many("--tokens", "token counts", type=positive)
     many("--ops", "what to time", choices=suite.OPS)
     many("--routing", "how tokens choose experts", choices=SKEWS, dest="draws")
-    many("--peers", "whom to time", choices=[*peers.LAYER, *peers.ROUTING, "none"], metavar="PEER")
+    many(
+        "--peers",
+        "whom to time",
+        choices=[*peers.LAYER, *peers.ROUTING, *peers.CPU, "none"],
+        metavar="PEER",
+    )
     add("--tuned", action="store_true", help="compare the rule's tiles with a sweep's")
     many("--served", "the models to serve", choices=models.MODELS, default=list(models.MODELS))
     many("--starts", "what to measure of each served model", choices=STARTS, default=STARTS)
     add("--vllm-arguments", type=shlex.split, default=[], metavar="'...'", help="for the servers")
     many("--steps", "the steps of `all`, in this order", choices=STEPS, default=STEPS)
     many("--tests", "the tests of `all`", type=Path, default=TESTS, metavar="PATH")
+    add("--toy", action="store_true", help="with no GPU, rehearse the GPU's flow at toy sizes")
+    add("--threads", type=positive, metavar="N", help="for every contender on a CPU")
     add("--seconds", type=positive, help="stop after this long")
     add("--work", type=Path, metavar="DIR", help="keep progress and logs here, and go on from them")
     add("--retry", action="store_true", help="attempt again what failed or was missing")
@@ -86,9 +97,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    toy, everything = settings.cpu_host(), arguments.mode == "all"
-    device = torch.device("cpu" if toy else "cuda:0")
-    machine, name = results.describe(device), store.slug(store.device_name(device))
+    device = torch.device("cpu" if settings.cpu_host() else "cuda:0")
+    everything = arguments.mode == "all"
+    toy = device.type == "cpu" and (everything or arguments.toy or arguments.tuned)
+    native = device.type == "cpu" and not toy
+    os.environ[bootstrap.INTERPRET] = str(int(toy))
+    if arguments.threads:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(arguments.threads)
+        torch.set_num_threads(arguments.threads)
+    machine = results.describe(device, native)
+    name = store.slug(machine["gpu"] if native else store.device_name(device))
     home = bootstrap.ROOT / "evals" / "results" if everything and not toy else bootstrap.BUILD
     out = arguments.out or home / f"{'speed' if everything else arguments.mode}-{name}.json"
     work = arguments.work or (bootstrap.BUILD if everything else None)
@@ -97,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.nullcontext(work) if work else tempfile.TemporaryDirectory() as root:
         # Figures from another GPU or other kernels are never taken up.
         folder = Path(root, f"{name}-{store.kernels_digest()}").resolve()
-        session = Session(device, folder, out, deadline, arguments.processes)
+        session = Session(device, folder, out, deadline, arguments.processes, native)
         steps = plan(arguments, session, toy)
         print(machine["gpu"], flush=True)
         if arguments.retry:
@@ -118,6 +136,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Callable[[], bool]]:
     def sized(jobs: Sequence[suite.Job]) -> list[suite.Job]:
+        jobs = [suite.native(job) if session.native else job for job in jobs]
         given = {name: getattr(arguments, name) for name in ("tokens", "ops", "draws", "peers")}
         changes = {name: value for name, value in given.items() if value}
         jobs = [dataclasses.replace(job, **changes) for job in jobs]
@@ -126,8 +145,9 @@ def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Cal
     def swept(jobs: Sequence[suite.Job], **changes: Any) -> list[suite.Job]:
         return [dataclasses.replace(job, tuned=True, **changes) for job in jobs]
 
-    chosen = chosen_jobs(arguments)
-    timed = sized(chosen or suite.standard() + suite.longest() + suite.other_formats())
+    chosen = chosen_jobs(arguments, session.native)
+    on_gpu = suite.standard() + suite.longest() + suite.other_formats()
+    timed = sized(chosen or (suite.on_cpu() if session.native else on_gpu))
     sweeps = swept(sized(chosen or suite.held_out() + suite.standard()), ops=())
     serving = Serving(
         arguments.served, session.folder, toy, arguments.vllm_arguments, arguments.starts
@@ -146,13 +166,13 @@ def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Cal
     return [steps[arguments.mode]]
 
 
-def chosen_jobs(arguments: argparse.Namespace) -> list[suite.Job]:
+def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[suite.Job]:
     """Each shape and model in each format. Empty if the arguments name none of the three."""
     if not (arguments.shapes or arguments.models or arguments.formats):
         return []
     named = [suite.named_spec(text) for text in arguments.shapes]
     if not named and not arguments.models:
-        named = [job.spec for job in suite.standard()]
+        named = [suite.named_spec(name) for name in (suite.CPU_SHAPES if native else SHAPES)]
     split = arguments.tensor_parallel_size, arguments.enable_expert_parallel
     jobs = []
     for index, name in enumerate(arguments.formats or [None]):

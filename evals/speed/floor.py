@@ -43,30 +43,38 @@ def floor_us(needs: Result, ceilings: dict[str, float]) -> float | None:
         return None
 
 
-def _bandwidth(device: torch.device) -> float:
-    """The better of copying, with reads and writes both counted, and only reading."""
-    source = torch.randn(2**28 if device.type == "cuda" else 2**18, device=device)
-    target = torch.empty_like(source)
-    copying = 2 * source.nbytes / _microseconds(partial(target.copy_, source), device)
-    return max(copying, source.nbytes / _microseconds(source.sum, device))
+def _bandwidth(device: torch.device, native: bool) -> float:
+    """The best of copying, with reads and writes both counted, and two ways of only reading."""
+    source = torch.randn(2**28 if device.type == "cuda" or native else 2**18, device=device)
+    target, rows = torch.empty_like(source), source.view(-1, 2048)
+    ways = (
+        (2, partial(target.copy_, source)),
+        (1, source.sum),
+        (1, partial(torch.mv, rows, rows[0])),
+    )
+    return max(n * source.nbytes / _microseconds(call, device, native) for n, call in ways)
 
 
-def _matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
-    size = 8192 if device.type == "cuda" else 64
-    left, right = torch.randn(2, size, size, device=device).to(dtype)
+def _matrix_rate(dtype: torch.dtype, device: torch.device, native: bool) -> float:
+    """A CPU multiplies FP8 as bf16."""
+    size = 8192 if device.type == "cuda" else 2048 if native else 64
+    left, right = torch.randn(2, size, size, device=device).to(torch.bfloat16 if native else dtype)
     product = partial(torch.mm, left, right.T)
-    if dtype == fp8.E4M3:
+    if left.dtype == fp8.E4M3:
         one = torch.ones((), device=device)
         options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
         product = partial(torch._scaled_mm, left, right.T, one, one, **options)  # type: ignore[arg-type]
-    return 2 * size**3 / _microseconds(product, device)
+    return 2 * size**3 / _microseconds(product, device, native)
 
 
-def _microseconds(call: timing.Call, device: torch.device) -> float:
+def _microseconds(call: timing.Call, device: torch.device, native: bool) -> float:
+    if native:
+        return timing.time_on_cpu([call])[0]
     return timing.time_calls([call] * 2, graph=device.type == "cuda")[0]
 
 
-CEILINGS: dict[str, Callable[[torch.device], float]] = {
+Ceiling = Callable[[torch.device, bool], float]
+CEILINGS: dict[str, Ceiling] = {
     "bytes_per_us": _bandwidth,
     "fp8_per_us": partial(_matrix_rate, fp8.E4M3),
     "bf16_per_us": partial(_matrix_rate, torch.bfloat16),

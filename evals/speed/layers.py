@@ -22,16 +22,20 @@ def measure(
 ) -> None:
     """`save` is called whenever there is a new cell."""
     for name, ceiling in floor.CEILINGS.items():
-        journal.attempt(("ceiling", name), lambda rate=ceiling: {"rate": rate(device)})  # type: ignore[misc]
+        journal.attempt(("ceiling", name), partial(_rate, ceiling, device, jobs[0].native))
     for job in jobs:
         print(f"Measuring {job.spec.name}, {job.spec.format}", flush=True)
-        _run(job, Workload(job.spec, device), journal, save)
+        _run(job, Workload(job.spec, device, native=job.native), journal, save)
         gc.collect()  # a workload and its peers refer to each other, and hold gigabytes
 
 
 def rehearse(job: Job, device: torch.device, journal: Journal) -> None:
     """Run everything once and keep no figure, to fill the compilers' caches on disk."""
     _run(job, Workload(job.spec, device, rehearsal=True), journal, lambda _: None)
+
+
+def _rate(ceiling: floor.Ceiling, device: torch.device, native: bool) -> Result:
+    return {"rate": ceiling(device, native)}
 
 
 def _ours(case: Case, run: Run) -> Result:
@@ -67,7 +71,7 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         case, known = Case(workload, tokens, draw, op), len(journal.results)
         if op == "shared":
             case = SharedCase(workload, tokens, draw, op, job.shared_width)
-        for name in ("floor", "ours", *peers.applicable(op, spec, job.peers)):
+        for name in ("floor", "ours", *peers.applicable(op, job)):
             key = ("cell", op, spec.format, spec.name, draw, tokens, name)
             # Few tokens and many take other kernels, so a crash in one says little of the other.
             suspect = f"{name} {op} {spec.name} {spec.format} {tokens <= tiles.DECODE_TOKENS}"

@@ -3,14 +3,15 @@
 Nothing of theirs is imported before then, so a missing one costs only its own figures.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from evals.speed.cpu_peers import PEERS as CPU
+from evals.speed.suite import Job
 from moe_plugin.race.journal import Result, Unavailable
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import Batch, Case, Workload
 
 Peer = Callable[[Case], Result]
@@ -20,8 +21,12 @@ MONOMOE_TOKENS = 8
 FLASHINFER_UNGROUPED_EXPERTS = 384
 
 
-def applicable(op: str, spec: Spec, wanted: Sequence[str] | None) -> list[str]:
+def applicable(op: str, job: Job) -> list[str]:
     """For 128 × 128 blocks vLLM's default is always one of the backends that are named."""
+    spec, wanted = job.spec, job.peers
+    if job.native:
+        asked = CPU if wanted is None else wanted
+        return [name for name in asked if name in CPU and op == "layer"]
     if wanted is not None:
         return [name for name in wanted if name in (ROUTING if op == "routing" else LAYER)]
     if op == "routing":
@@ -33,7 +38,7 @@ def applicable(op: str, spec: Spec, wanted: Sequence[str] | None) -> list[str]:
 
 def make(name: str, workload: Workload) -> Peer:
     try:
-        return (LAYER | ROUTING)[name](workload)
+        return (LAYER | ROUTING | CPU)[name](workload)
     except ImportError as error:
         raise Unavailable(str(error).partition("\n")[0]) from error
 

@@ -14,7 +14,11 @@ from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, Result
 
 NO_GPU = "NOT A GPU: toy sizes in Triton's interpreter, whose times mean nothing"
-PACKAGES = ("moe-plugin", "torch", "triton", "vllm", "flashinfer-python")
+CPU = "CPU: "
+PACKAGES = (
+    *("moe-plugin", "torch", "triton", "vllm", "flashinfer-python"),
+    *("numba", "transformers", "kt-kernel", "zentorch"),
+)
 CELL = ("op", "format", "shape", "routing", "tokens")
 PEER_FACTOR = 2
 FLOOR_SHARE = 0.9
@@ -22,12 +26,19 @@ FLOOR_SHARE = 0.9
 Report = dict[str, Any]
 
 
-def describe(device: torch.device) -> Report:
+def describe(device: torch.device, native: bool = False) -> Report:
+    """`gpu` names the hardware, which with `native` is a CPU."""
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
     versions = {name: found and found.version for name, found in installed.items()}
     versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
+    hardware = store.device_name(device) if device.type == "cuda" else NO_GPU
+    if native:
+        import cpuinfo
+
+        brand, threads = cpuinfo.get_cpu_info()["brand_raw"], torch.get_num_threads()
+        hardware = f"{CPU}{brand}, {threads} thread{'s' * (threads > 1)}"
     return {
-        "gpu": store.device_name(device) if device.type == "cuda" else NO_GPU,
+        "gpu": hardware,
         "versions": versions | {"kernels": store.kernels_digest()},
     }
 

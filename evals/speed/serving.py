@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -71,15 +71,15 @@ class Serving:
     starts: Sequence[str] = STARTS
 
     def __call__(self, journal: Journal) -> None:
+        work: dict[str, Callable[[str], Result]] = {
+            "loads": self.loads,
+            "stock-start": partial(self.warm_start, side="off"),
+            "plugin-start": partial(self.warm_start, side="on"),
+            "spread": self.spread,
+        }
         for start, name in itertools.product(self.starts, self.names):
-            work = {
-                "loads": self.loads,
-                "stock-start": partial(self.warm_start, side="off"),
-                "plugin-start": partial(self.warm_start, side="on"),
-                "spread": self.spread,
-            }[start]
             key = ("serving", f"toy-{name}" if self.toy else name, start)
-            journal.attempt(key, partial(work, name), hang=0)
+            journal.attempt(key, partial(work[start], name), hang=0)
 
     def loads(self, name: str, loads: Sequence[str] = tuple(LOADS)) -> Result:
         """Both servers share the GPU and take turns, so that a drifting clock favours neither."""

@@ -68,12 +68,12 @@ def _with_vllm(x: Tensor, shared: Experts, number: int) -> Tensor:
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-    def product(values: Tensor, scale: Tensor, name: str) -> Tensor:
+    def product(name: str, values: Tensor, scale: Tensor) -> Tensor:
         weight, weight_scale = (getattr(shared, n)[number].T for n in (name, f"{name}_scale"))
         return ops.cutlass_scaled_mm(values, weight, scale, weight_scale, x.dtype)
 
     group = shared.group
     quantized = per_token_group_quant_fp8(x, group, column_major_scales=True, use_ue8m0=False)
-    gate_up = product(*quantized, "w13")
+    gate_up = product("w13", *quantized)
     inner = ops.silu_and_mul_per_block_quant(gate_up, group, fp8.E4M3, is_scale_transposed=True)
-    return product(*inner, "w2")
+    return product("w2", *inner)

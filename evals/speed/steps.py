@@ -38,6 +38,7 @@ class Session:
     out: Path
     deadline: float | None = None
     processes: int | None = None
+    native: bool = False
 
     @property
     def journal(self) -> Path:
@@ -47,7 +48,7 @@ class Session:
         return supervise(job, self.journal, self.deadline)
 
     def measure(self, jobs: Sequence[Job]) -> bool:
-        save = partial(results.save, self.out, results.describe(self.device))
+        save = partial(results.save, self.out, results.describe(self.device, self.native))
         return self._rehearse(jobs) and self.run(partial(layers.measure, jobs, self.device, save))
 
     def test(self, paths: Sequence[Path]) -> bool:

@@ -17,6 +17,9 @@ HELD_OUT = {
     "qwen3-235b-tp4": Shape(128, 4096, 384, Routing(8)),
     "mixtral-8x7b-tp4": Shape(8, 4096, 3584, Routing(2)),
 }
+KNOWN = shapes.SHAPES | HELD_OUT | {"granite-1b": Shape(32, 1024, 512, Routing(8))}
+CPU_SHAPES = ("granite-1b", "qwen3-30b-a3b", "deepseek-v3-tp8")
+CPU_TOKENS = (1, 4, 16, 64, 512, 2048)
 OTHER_FORMATS = (
     "fp8_block64",
     "fp8_block32",
@@ -44,6 +47,7 @@ class Job:
     draws: Sequence[str] = tuple(SKEWS)
     peers: Sequence[str] | None = None  # all that apply
     tuned: bool = False
+    native: bool = False  # on the native CPU kernels, beside the CPU's peers
 
     def cells(self) -> list[tuple[str, str, int]]:
         """(op, draw, tokens). Skew says little about routing alone, or about a few tokens."""
@@ -67,6 +71,24 @@ def standard() -> list[Job]:
     return [Job(Spec(name, shape)) for name, shape in shapes.SHAPES.items()]
 
 
+def on_cpu() -> list[Job]:
+    specs = [
+        Spec(name, KNOWN[name], format) for format in ("fp8_block", "bf16") for name in CPU_SHAPES
+    ]
+    return [Job(spec) for spec in specs]
+
+
+def native(job: Job) -> Job:
+    """A job as a CPU runs it. What was left at the GPU's default gets the CPU's."""
+    return dataclasses.replace(
+        job,
+        tokens=CPU_TOKENS if job.tokens == shapes.TOKENS else job.tokens,
+        ops=["layer"] if job.ops == OPS else job.ops,
+        draws=["uniform"] if job.draws == tuple(SKEWS) else job.draws,
+        native=True,
+    )
+
+
 def other_formats() -> list[Job]:
     specs = [Spec(OTHER_SHAPE, shapes.SHAPES[OTHER_SHAPE], name) for name in OTHER_FORMATS]
     return [Job(spec, OTHER_TOKENS, ["layer"], ["uniform"]) for spec in specs]
@@ -84,14 +106,13 @@ def held_out() -> list[Job]:
 
 def named_spec(text: str) -> Spec:
     """A known name, or `experts,hidden,shard,top_k[,local experts]` with softmax routing."""
-    known = shapes.SHAPES | HELD_OUT
-    if text in known:
-        return Spec(text, known[text])
+    if text in KNOWN:
+        return Spec(text, KNOWN[text])
     parts = text.split(",")
     if len(parts) not in (4, 5) or not all(part.isdecimal() and int(part) for part in parts):
         raise EvalError(
             f"the shape is {text!r}; it needs experts,hidden,shard,top_k[,local experts] "
-            f"or one of {', '.join(known)}"
+            f"or one of {', '.join(KNOWN)}"
         )
     count, hidden, inner, top_k, local = [*map(int, parts), 0][:5]
     if local > count:

@@ -157,9 +157,8 @@ def _absent(report: Report) -> Iterator[str]:
 
 
 def _what(cell: Result) -> str:
-    return {"routing": "routing", "shared": "with the shared expert"}.get(
-        cell["op"], cell["format"]
-    )
+    names = {"layer": cell["format"], "routing": "routing", "shared": "with the shared expert"}
+    return names[cell["op"]]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -40,12 +40,13 @@ _FIELD_TYPES: dict[type, dict[str, tuple[Any, str]]] = {
 }
 
 
-def check_field_types(description: Routing | Experts) -> None:
+def check_field_types(*descriptions: Routing | Experts) -> None:
     """Before torch's dispatcher sees them: its message would be a RuntimeError with the schema."""
-    kind = Routing if isinstance(description, Routing) else Experts
-    for name, (types, needed) in _FIELD_TYPES[kind].items():
-        if not isinstance(value := getattr(description, name), types):
-            raise ValueError(f"{name} is {value!r}; it needs to be {needed}")
+    for description in descriptions:
+        kind = Routing if isinstance(description, Routing) else Experts
+        for name, (types, needed) in _FIELD_TYPES[kind].items():
+            if not isinstance(value := getattr(description, name), types):
+                raise ValueError(f"{name} is {value!r}; it needs to be {needed}")
 
 
 def check_one_device(arguments: dict[str, Any]) -> None:
@@ -57,7 +58,6 @@ def check_one_device(arguments: dict[str, Any]) -> None:
 
 
 def check_routing(logits: Tensor, routing: Routing, padding: Tensor | None) -> None:
-    check_field_types(routing)
     _tensor("logits", logits, FLOATS, ("tokens", "experts"), logits.device)
     tokens, count = logits.shape
     groups, kept = routing.num_expert_group, routing.topk_group
@@ -81,7 +81,6 @@ def check_routing(logits: Tensor, routing: Routing, padding: Tensor | None) -> N
 
 
 def check_experts(experts: Experts) -> None:
-    check_field_types(experts)
     w13, device = experts.w13, experts.w13.device
     _tensor("w13", w13, (E4M3, *FLOATS), ("experts", "2 * intermediate", "hidden"), device)
     count, rows, hidden = w13.shape
@@ -236,10 +235,11 @@ def _tensor(
     if tensor.dtype not in dtypes:
         needed = " or ".join(map(str, dtypes))
         raise ValueError(f"{name} has dtype {tensor.dtype}; it needs {needed}")
-    if tensor.ndim != len(shape) or any(
-        not isinstance(size, str) and size != got
-        for size, got in zip(shape, tensor.shape, strict=True)
-    ):
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for size, got in zip(shape, sizes, strict=False):
+        fits = fits and (size == got or isinstance(size, str))
+    if not fits:
         needed = ", ".join(map(str, shape))
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it needs [{needed}]")
     _on_device(name, tensor, device)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import checks, reference
+from moe_kernels import checks
 from moe_kernels.config import Experts, Routing
 
 
@@ -102,7 +102,7 @@ def experts_arguments(experts: Experts) -> list[Any]:
 
 
 def runs_triton(device: torch.device) -> bool:
-    """Whether tensors on `device` go through the Triton kernels, and not the reference."""
+    """Whether tensors on `device` go through the Triton kernels, and not the native CPU ones."""
     if device.type == "cuda":
         return True
     interpret = os.environ.get("MOE_KERNELS_INTERPRET") or "0"
@@ -113,7 +113,9 @@ def runs_triton(device: torch.device) -> bool:
 
 def _backend(tensor: Tensor) -> ModuleType:
     if not runs_triton(tensor.device):
-        return reference
+        from moe_kernels.cpu import layer as native
+
+        return native
     # Triton reads TRITON_INTERPRET when a kernel is defined, so define them as late as possible.
     from moe_kernels.gpu import layer
 

@@ -21,6 +21,7 @@ FP16_HEADROOM = 2.0**15
 def grouped_topk(
     logits: Tensor, routing: Routing, *, padding: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    checks.check_field_types(routing)
     checks.check_routing(logits, routing, padding)
     scores = _score(logits.float().contiguous(), routing.scoring_func)
     bias = routing.e_score_correction_bias
@@ -51,6 +52,7 @@ def fused_experts(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     out = checks.output_for(x, out, out_dtype)
+    checks.check_field_types(experts)
     checks.check_fused_experts(x, weights, ids, experts, x_scale, out)
     inputs = rounded_input(x, x_scale, experts)
     total = inputs.new_zeros(x.shape)
@@ -63,6 +65,7 @@ def fused_experts(
 def fused_moe(
     x: Tensor, logits: Tensor, routing: Routing, experts: Experts, *, padding: Tensor | None = None
 ) -> Tensor:
+    checks.check_field_types(routing, experts)
     checks.check_fused_moe(x, logits, routing, experts, padding)
     return fused_experts(x, *grouped_topk(logits, routing, padding=padding), experts)
 
@@ -78,6 +81,7 @@ def batched_experts(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     out = checks.output_for(x, out, out_dtype, zeroed=True)
+    checks.check_field_types(experts)
     checks.check_batched_experts(x, counts, experts, x_scale, out)
     grid = input_scales(x, x_scale, experts).grid if x.dtype == fp8.E4M3 else None
     x = x.clone() if checks.overlap(x, out) else x

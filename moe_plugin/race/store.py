@@ -108,7 +108,7 @@ def slug(name: str) -> str:
 def kernels_digest() -> str:
     """Changes with the kernels' source, after which old timings say nothing."""
     rule = Path(tiles.__file__)
-    sources = [rule, *sorted((rule.parent / "gpu").rglob("*.py"))]
+    sources = [rule, *sorted(rule.parent.glob("[cg]pu/**/*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

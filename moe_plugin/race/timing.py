@@ -17,6 +17,7 @@ from moe_plugin.race.journal import DeviceLost
 
 REPLAYS = (5, 40)  # the fewest and the most
 SAMPLE_MS = 20.0
+CPU_ROUNDS, CPU_SECONDS = 3, 0.5  # at least
 
 Call = Callable[[], Any]
 
@@ -25,7 +26,7 @@ def time_calls(calls: Sequence[Call], graph: bool) -> tuple[float, Any]:
     """Microseconds per call, and what the first call returned when it was timed.
 
     With `graph`, the calls are captured in a row, and the time is the median replay's. Without,
-    they run once by the host's clock, which only shows that they run.
+    they run once, by the host's clock.
     """
     start = time.perf_counter()
     first = _run(calls)
@@ -44,6 +45,16 @@ def time_calls(calls: Sequence[Call], graph: bool) -> tuple[float, Any]:
     (estimate,) = _replay(captured, 1)
     count = min(max(round(SAMPLE_MS / max(estimate, 1e-3)), REPLAYS[0]), REPLAYS[1])
     return statistics.median(_replay(captured, count)) * 1e3 / len(calls), first
+
+
+def time_on_cpu(calls: Sequence[Call]) -> tuple[float, Any]:
+    """Microseconds per call in the median round of them all, and what the first call returned."""
+    rounds: list[float] = []
+    deadline = time.perf_counter() + CPU_SECONDS
+    while len(rounds) < CPU_ROUNDS or time.perf_counter() < deadline:
+        microseconds, first = time_calls(calls, graph=False)
+        rounds.append(microseconds)
+    return statistics.median(rounds), first
 
 
 def workspace_of(call: Call, device: torch.device) -> tuple[int | None, Any]:

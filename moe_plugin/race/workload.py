@@ -18,6 +18,7 @@ from moe_plugin.race.spec import Spec
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CACHE_MULTIPLE = 40  # the copies of the weights together are this many times the L2 cache
+CPU_CACHE_BYTES = 2**25
 MAX_COPIES = 4
 CALLS = (2, 32)  # in one graph: the fewest and the most
 MARGIN = 0.5
@@ -39,15 +40,19 @@ Run = Callable[[Batch], Any]
 
 @dataclass(eq=False)
 class Workload:
-    """Nothing is allocated until it is needed. A `rehearsal` only runs things, to compile them."""
+    """Nothing is allocated until it is needed. A `rehearsal` only runs things, to compile them.
+
+    On a CPU things are timed in earnest only if `native`, and otherwise run once.
+    """
 
     spec: Spec
     device: torch.device
     rehearsal: bool = False
+    native: bool = False
 
     @property
     def timed(self) -> bool:
-        return self.device.type == "cuda" and not self.rehearsal
+        return (self.device.type == "cuda" or self.native) and not self.rehearsal
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,7 +73,9 @@ class Workload:
         first = inputs.experts(self.spec.shape, self.spec.weight_format, **options)
         count = 1
         if self.timed:
-            cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+            cache = CPU_CACHE_BYTES
+            if not self.native:
+                cache = torch.cuda.get_device_properties(self.device).L2_cache_size
             count = min(fp8.cdiv(CACHE_MULTIPLE * cache, weight_bytes(first)), MAX_COPIES)
         return [first, *(cloned(first) for _ in range(count - 1))]
 
@@ -102,7 +109,8 @@ class Case:
         """The one that gives this rank the most work comes first, and is the one checked."""
         workload, shape = self.workload, self.workload.spec.shape
         inputs = shapes.Inputs(workload.device, seed=self.tokens + 2)
-        count = min(max(2048 // self.tokens, CALLS[0]), CALLS[1])
+        budget = 64 if workload.native else 2048  # tokens in all
+        count = min(max(budget // self.tokens, CALLS[0]), CALLS[1])
         drawn = [self._logits(inputs) for _ in range(count)]
         drawn.sort(key=lambda logits: -int(self.local(logits).sum()))
         return [
@@ -132,6 +140,8 @@ class Case:
 
     def time(self, run: Run) -> tuple[float, Any]:
         calls = [partial(run, batch) for batch in self.batches]
+        if self.workload.native:
+            return timing.time_on_cpu(calls)
         return timing.time_calls(calls, self.workload.timed)
 
     def check(self, result: Any, *, ours: bool) -> None:

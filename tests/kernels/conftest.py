@@ -13,11 +13,23 @@ from tests.kernels import sanitizer
 from tests.kernels.support import DEVICE
 
 
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("backends")
+    names = marker.args if marker else ("triton", "native")
+    if "launches" in metafunc.fixturenames and not marker:
+        names = ("triton",)
+    names = [name for name in names if name == "triton" or DEVICE == "cpu"]
+    metafunc.parametrize("backend", names, indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def run_triton(monkeypatch):
-    monkeypatch.setenv("MOE_KERNELS_INTERPRET", "1" if DEVICE == "cpu" else "0")
-    if DEVICE == "cpu":
+def backend(request, monkeypatch):
+    """With no GPU a test runs on the Triton kernels, and again on the native CPU ones."""
+    interpreted = request.param == "triton" and DEVICE == "cpu"
+    monkeypatch.setenv("MOE_KERNELS_INTERPRET", str(int(interpreted)))
+    if interpreted:
         sanitizer.check_addresses(monkeypatch)
+    return request.param
 
 
 @pytest.fixture

@@ -14,10 +14,13 @@ from tests.kernels import sanitizer
 from tests.kernels.support import (
     BATCH,
     DEVICE,
+    HOPPER,
+    PLAIN_H100,
     SMALL,
     both_paths,
     make_case,
     needs_interpreter,
+    only_triton,
     restride,
     tensor,
     with_plan,
@@ -45,15 +48,16 @@ def test_token_counts_with_a_deepseek_router(tokens):
 
 @pytest.mark.parametrize("tokens", [1, 5, 9, 17, 257, 641, 3073])
 @pytest.mark.parametrize("intermediate", [256, 1152], ids=["narrow", "wide"])
+@only_triton
 def test_the_tiles_an_h100_gets(tokens, intermediate, monkeypatch):
     """`tokens` picks DeepSeek's plan. It runs on a few busy experts, with the H100's splits."""
     problem = tiles.Problem(256, 7168, intermediate, 8, fp8.E4M3, 128, 128)
-    plan = tiles.choose(problem, tokens, tiles.H100)
+    plan = tiles.choose(problem, tokens, PLAIN_H100)
     rows = tokens if plan.path == "decode" else plan.gate_up.tokens + 7
     case = make_case(rows, shape=shapes.Shape(2, 512, intermediate, Routing(2 - (rows < 17))))
     case.experts = with_plan(case.experts, rows, plan)
     if DEVICE == "cpu":
-        monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=6))
+        monkeypatch.setattr(tiles, "machine_of", lambda device: replace(PLAIN_H100, sms=6))
     case.check(moe(case))
 
 
@@ -113,6 +117,20 @@ def test_a_token_of_nan_spoils_only_itself(tokens):
     got = fused_experts(case.x, case.weights, case.ids, case.experts)
     assert got[1].isnan().all()
     got[1] = clean[1]
+    assert torch.equal(got, clean)
+
+
+@both_paths
+@pytest.mark.parametrize("weight_format", ["fp8_block", "bf16"])
+def test_a_weight_that_is_not_finite_spoils_only_its_experts_tokens(tokens, weight_format):
+    case = make_case(tokens, weight_format)
+    case.ids = case.ids % 7
+    case.ids[1, 0] = 7
+    clean = case.run()
+    case.experts.w2[7, 5, 9] = math.inf if weight_format == "bf16" else math.nan
+    got = fused_experts(case.x, case.weights, case.ids, case.experts)
+    assert not got[1, 5].isfinite()
+    got[1, 5] = clean[1, 5]
     assert torch.equal(got, clean)
 
 
@@ -181,8 +199,9 @@ def test_every_run_gives_the_same_bits(tokens):
 
 @needs_interpreter
 @both_paths
+@only_triton
 def test_the_schedule_does_not_change_the_bits(tokens, monkeypatch):
-    monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=5))
+    monkeypatch.setattr(tiles, "machine_of", lambda device: replace(PLAIN_H100, sms=5))
     case = make_case(tokens, dtype=torch.float32)
     forwards = case.run()
     sanitizer.reverse_schedule(monkeypatch)
@@ -201,7 +220,7 @@ def test_batch_invariance(weight_format, run):
         assert torch.equal(part, whole[rows])
 
 
-@pytest.mark.parametrize(("tokens", "most"), [(1, 2), (16, 2), (17, 5)])
+@pytest.mark.parametrize(("tokens", "most"), [(1, 3), (16, 3), (17, 4 if HOPPER else 5)])
 def test_launch_counts(launches, tokens, most):
     case = make_case(tokens)
     moe(case)

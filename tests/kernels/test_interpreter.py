@@ -7,9 +7,11 @@ import triton.language as tl
 
 from moe_kernels import fp8, shapes
 from moe_kernels.interpreter import mend
-from tests.kernels.support import DEVICE
+from tests.kernels.support import DEVICE, only_triton
 
 SIZE = tl.constexpr(4096)
+
+pytestmark = only_triton
 
 
 @triton.jit

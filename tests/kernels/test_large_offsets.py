@@ -8,7 +8,7 @@ import torch
 
 from moe_kernels import Routing, batched_experts, fused_experts, fused_moe, shapes
 from tests.kernels import sanitizer
-from tests.kernels.support import DEVICE, both_paths, make_case, tensor
+from tests.kernels.support import DEVICE, both_paths, make_case, only_triton, tensor
 
 
 def spread(source, stride):
@@ -43,6 +43,7 @@ def test_batched_experts_far_apart():
     case.check(batched_experts(x, tensor([1, 1, 1]), case.experts, out=x)[:, 0])
 
 
+@only_triton
 def test_the_last_of_56000_tokens(monkeypatch):
     from moe_kernels.gpu import combine
 

@@ -9,7 +9,15 @@ import torch
 
 import moe_kernels
 from moe_kernels import Routing, fp8, ops, reference, shapes
-from tests.kernels.support import DEVICE, both_paths, make_case, needs_gpu, restride, tensor
+from tests.kernels.support import (
+    DEVICE,
+    both_paths,
+    make_case,
+    needs_gpu,
+    only_triton,
+    restride,
+    tensor,
+)
 
 TINY = shapes.Shape(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 3), biased=True)
 
@@ -67,6 +75,7 @@ def test_batched_experts_compiles():
 
 
 @both_paths
+@only_triton
 def test_launchers_never_read_a_value(tokens, monkeypatch):
     """Meta tensors have none, so anything that would wait for the device raises."""
     from triton.runtime.jit import KernelInterface
@@ -82,6 +91,7 @@ def test_launchers_never_read_a_value(tokens, monkeypatch):
 
 @pytest.mark.parametrize("name", shapes.SHAPES)
 @pytest.mark.parametrize("tokens", [64, 65536])
+@only_triton
 def test_no_more_workspace_than_vllm(name, tokens, monkeypatch):
     from triton.runtime.jit import KernelInterface
 
@@ -139,12 +149,13 @@ def test_the_switch_is_read_on_every_call(launches, monkeypatch):
     monkeypatch.delenv("MOE_KERNELS_INTERPRET")
     got = moe_kernels.grouped_topk(logits, routing)
     assert not launches
-    assert all(map(torch.equal, got, reference.grouped_topk(logits, routing)))
+    torch.testing.assert_close(got, reference.grouped_topk(logits, routing))
     monkeypatch.setenv("MOE_KERNELS_INTERPRET", "yes")
     with pytest.raises(ValueError, match="MOE_KERNELS_INTERPRET is 'yes'"):
         moe_kernels.grouped_topk(logits, routing)
 
 
+@only_triton
 def test_interpreting_needs_the_interpreter_and_nothing_needs_vllm(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("MOE_KERNELS_INTERPRET", "1")

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_kernels import KernelMismatch, Routing, shapes, verify, verify_batched, verify_routing
-from moe_kernels.gpu import layer
+from moe_kernels import KernelMismatch, Routing, ops, shapes, verify, verify_batched, verify_routing
 from tests.kernels.support import DEVICE, make_case
 
 SHAPE = shapes.Shape(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 2.5), biased=True)
@@ -13,6 +12,7 @@ TYPES = {"dtype": torch.bfloat16, "logits_dtype": torch.bfloat16}
 
 
 def spoil(monkeypatch, name, change):
+    layer = ops._backend(torch.empty(0, device=DEVICE))
     stock = getattr(layer, name)
 
     def spoiled(*args, **options):
@@ -30,7 +30,7 @@ def test_right_kernels_pass_and_no_seed_is_disturbed(launches):
     verify_routing(
         case.routing, num_experts=4, logits_dtype=torch.half, device=DEVICE, max_tokens=9
     )
-    assert len(set(launches)) == 9
+    assert len(set(launches)) == 10
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from moe_kernels import shapes, tiles
+from tests.kernels.support import only_triton
 
 PRODUCTS = {"decode_gate_up_kernel", "decode_down_kernel", "gate_up_kernel", "down_kernel"}
 OTHERS = {"routing_kernel", "prepare_kernel", "sort_kernel", "combine_kernel"}
@@ -18,6 +19,8 @@ TARGETS = [
     "qwen3-30b-a3b:fp8_block:all",
     *(f"qwen3-30b-a3b:{name}:ends" for name in shapes.FORMATS if name != "fp8_block"),
 ]
+
+pytestmark = only_triton
 
 
 @pytest.mark.parametrize("target", TARGETS)

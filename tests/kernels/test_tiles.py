@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from moe_kernels import Routing, fp8, shapes, tiles
-from tests.kernels.support import make_case, with_plan
+from tests.kernels.support import make_case, only_triton, with_plan
 
 PROBLEMS = {
     name: tiles.Problem(
@@ -13,6 +13,8 @@ PROBLEMS = {
     for name, s in shapes.SHAPES.items()
 }
 DEEPSEEK = PROBLEMS["deepseek-v3-tp8"]
+
+pytestmark = only_triton
 
 
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)

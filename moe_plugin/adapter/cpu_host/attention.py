@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from moe_plugin.adapter.cpu_host import paged
 from moe_plugin.adapter.cpu_host.stand_ins import provide
 
 
 def install() -> None:
+    paged.compiled()
     provide(
         "_C",
         get_scheduler_metadata,
@@ -30,6 +32,8 @@ def cpu_attn_reshape_and_cache(
     """Write [tokens, heads, dim] into [pages, heads, page size, dim]. Slot −1 is padding."""
     if key_cache.dtype != key.dtype:
         raise NotImplementedError("the CPU host has no quantized KV cache; drop --kv-cache-dtype")
+    if paged.takes(key_cache, value_cache, key, value):
+        return paged.write(key, value, key_cache, value_cache, slots)
     tokens = torch.where(slots >= 0)[0]
     page_size = key_cache.shape[2]
     pages, offsets = slots[tokens] // page_size, slots[tokens] % page_size
@@ -58,7 +62,16 @@ def cpu_attention_with_kv_cache(
     if not causal or softcap or alibi_slopes is not None or dynamic_causal is not None:
         raise NotImplementedError("the CPU host has only causal attention, without ALiBi or caps")
     kv_heads, page_size = key_cache.shape[1:3]
-    spans = pairwise(query_starts.tolist())
+    starts = query_starts.tolist()
+    decoding = starts == list(range(query.shape[0] + 1)) and len(starts) > 1
+    if (
+        decoding
+        and window <= 0
+        and sinks is None
+        and paged.takes(key_cache, value_cache, query, output)
+    ):
+        return paged.attend(query, key_cache, value_cache, output, lengths, page_table, scale)
+    spans = pairwise(starts)
     for (start, end), length, pages in zip(spans, lengths.tolist(), page_table, strict=False):
         if start == end:
             continue

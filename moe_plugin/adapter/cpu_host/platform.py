@@ -15,6 +15,7 @@ KV_CACHE_BYTES = 2 << 30
 STAND_INS = (
     "attention",
     "experts",
+    "linear",
     "load_balancing",
     "quantization",
     "routing",
@@ -80,6 +81,7 @@ class CpuHostPlatform(CpuPlatform):
         from moe_kernels import interpreter
 
         interpreter.mend()
+        interpreter.stay_patched()
         for name in STAND_INS:
             import_module(f"moe_plugin.adapter.cpu_host.{name}").install()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]

@@ -1,11 +1,10 @@
-"""Stand-ins for the kernels that quantize, repack and multiply quantized weights."""
+"""Stand-ins for the kernels that quantize and repack weights."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from moe_kernels import fp8
 from moe_plugin.adapter.cpu_host.stand_ins import provide
@@ -17,18 +16,12 @@ AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where AWQ keeps each of eight columns 
 def install() -> None:
     provide(
         "_C",
-        convert_weight_packed,
         convert_weight_packed_scale_zp,
         prepack_moe_weight,
-        fp8_scaled_mm_cpu,
         static_scaled_fp8_quant,
         dynamic_scaled_fp8_quant,
         dynamic_per_token_scaled_fp8_quant,
     )
-
-
-def convert_weight_packed(weight: Tensor) -> Tensor:
-    return weight.data
 
 
 def prepack_moe_weight(weight: Tensor, packed: Tensor, _isa: str) -> None:
@@ -44,14 +37,6 @@ def convert_weight_packed_scale_zp(
     else:  # GPTQ packs weights along the input, and stores each zero point less one
         values, zeros = _nibbles(weight.mT, range(8)), _nibbles(zeros, range(8)) + 1
     return values.contiguous(), zeros.mT.contiguous(), scales.mT.contiguous()
-
-
-def fp8_scaled_mm_cpu(
-    x: Tensor, weight: Tensor, scale: Tensor, block: list[int], bias: Tensor | None, *_: Any
-) -> Tensor:
-    """Like vLLM's CPU kernel, this leaves the activations unquantized."""
-    weight = fp8.dequantize(weight, scale, block).to(x.dtype)
-    return linear(x, weight, None if bias is None else bias.to(x.dtype))
 
 
 def static_scaled_fp8_quant(output: Tensor, x: Tensor, scale: Tensor, _group: Any = None) -> None:

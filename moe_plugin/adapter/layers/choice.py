@@ -20,7 +20,8 @@ from moe_plugin.adapter.layers.routers import RoutingKind, routing_of
 from moe_plugin.race import store
 
 ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
-INTERPRETED_TRIAL_TOKENS = 20  # past the decode path; the interpreter has no variants to compile
+CPU_TRIAL_TOKENS = 20  # past the paths for few tokens; on a CPU no variant follows the batch's size
+CPU_TRIAL_EXPERTS = 2  # held on a CPU, where drawing a whole layer's weights would slow the start
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def _try_experts(kind: LayerKind, tuning: str | None) -> str | None:
 
     def verify(device: torch.device) -> None:
         experts = replace(_example(kind, device), tuning=tuning)
-        tokens = kind.max_tokens if device.type == "cuda" else INTERPRETED_TRIAL_TOKENS
+        tokens = kind.max_tokens if device.type == "cuda" else CPU_TRIAL_TOKENS
         if kind.batched:
             moe_kernels.verify_batched(experts, dtype=kind.dtype, capacity=tokens)
             return
@@ -188,13 +189,14 @@ def _try_experts(kind: LayerKind, tuning: str | None) -> str | None:
 
 def _example(kind: LayerKind, device: torch.device) -> Experts:
     """Random weights of this kind: the real ones, once loaded, can no longer go to vLLM."""
-    mapped = kind.num_local < kind.num_experts and not kind.batched
+    held = kind.num_local if device.type == "cuda" else min(kind.num_local, CPU_TRIAL_EXPERTS)
+    mapped = held < kind.num_experts and not kind.batched
     shape = shapes.Shape(
-        kind.num_experts if mapped else kind.num_local,
+        kind.num_experts if mapped else held,
         kind.hidden,
         kind.intermediate,
         kind.routing.example(kind.num_experts, device),
-        num_local=kind.num_local if mapped else None,
+        num_local=held if mapped else None,
     )
     return shapes.Inputs(device).experts(
         shape,

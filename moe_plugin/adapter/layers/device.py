@@ -20,15 +20,13 @@ def current_device() -> torch.device:
 def implementation() -> str:
     """What our ops run here."""
     if not runs_triton(current_device()):
-        return "PyTorch reference"
+        return "native CPU kernels"
     return "Triton, interpreted" if os.environ.get("TRITON_INTERPRET") == "1" else "Triton"
 
 
 def trial(what: str, verify: Callable[[torch.device], None]) -> str | None:
     """Run `verify`, which compiles kernels and compares them with the reference. Why it failed."""
     device = current_device()
-    if not runs_triton(device):
-        return None
     try:
         # The model is being built under its own default dtype, and maybe on the meta device.
         with device, set_default_torch_dtype(torch.float32):

@@ -1,0 +1,1 @@
+"""The native CPU kernels: Numba for the loops, and LLVM vectors for the products."""

@@ -1,0 +1,108 @@
+"""What Numba lacks here: raw addresses, atomics, and a cache that follows all our files."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.extending import intrinsic
+
+LINE = 64  # bytes in a line of the caches
+# No reference counts and no exceptions, so that these run on threads that Python does not know.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+native = functools.partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+def entry_point(work: Callable[[int], None], variant: object = None) -> Any:
+    """Compile `work(address)` as a C function, or load it from Numba's cache on disk."""
+    function = CFunc(work, ((types.int64,), types.void), locals={}, options=dict(OPTIONS))
+    function._cache = _Cache(work, f"{variant} {_source_digest()}")
+    function.compile()
+    return function
+
+
+class _Cache(FunctionCache):
+    """Numba's own key misses changes to callees in other files, and differs between processes for
+    a closure that holds compiled functions.
+    """
+
+    def __init__(self, work: Callable[[int], None], variant: str) -> None:
+        super().__init__(work)
+        self.variant = variant
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return signature, codegen.magic_tuple(), self.variant
+
+
+@functools.cache
+def _source_digest() -> str:
+    library = Path(__file__).parents[1]
+    paths = [*sorted(library.glob("cpu/*.py")), *sorted(library.glob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """`address` as a pointer to a NumPy scalar type."""
+    kind = types.CPointer(dtype.dtype)
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(types.int64, dtype), build
+
+
+@intrinsic
+def record(_: Any, address: Any, dtype: Any) -> Any:
+    """The record of a NumPy dtype that lies at `address`."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype), build
+
+
+@intrinsic
+def fetch_add(_: Any, address: Any, value: Any) -> Any:
+    """Add to the int64 at `address` atomically, ordering other memory too. Its earlier value."""
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        target = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", target, arguments[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), build
+
+
+@intrinsic
+def yield_cpu(_: Any) -> Any:
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+
+    return types.int32(), build
+
+
+def _conversion(source: Any, target: Any, convert: Callable[[ir.IRBuilder, Any], Any]) -> Any:
+    @intrinsic
+    def conversion(_: Any, value: Any) -> Any:
+        return target(source), lambda context, builder, _, values: convert(builder, values[0])
+
+    return conversion
+
+
+_FLOAT, _HALF = ir.FloatType(), ir.HalfType()
+bits_of = _conversion(types.float32, types.int32, lambda b, v: b.bitcast(v, ir.IntType(32)))
+float_of = _conversion(types.int32, types.float32, lambda b, v: b.bitcast(v, _FLOAT))
+from_half = _conversion(
+    types.uint16, types.float32, lambda b, v: b.fpext(b.bitcast(v, _HALF), _FLOAT)
+)
+to_half = _conversion(
+    types.float32, types.uint16, lambda b, v: b.bitcast(b.fptrunc(v, _HALF), ir.IntType(16))
+)

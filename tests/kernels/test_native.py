@@ -1,0 +1,159 @@
+"""What only the native CPU kernels have: threads, instruction sets, raw addresses and a cache."""
+
+import ctypes
+import mmap
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from llvmlite import binding, ir
+
+from moe_kernels import Experts, Routing, fp8, fused_experts, fused_moe, shapes
+from moe_kernels.cpu import layer, linear, threads, tile, vectors
+from tests.kernels.support import SMALL, make_case
+
+pytestmark = [pytest.mark.backends("native"), pytest.mark.usefixtures("poisoned")]
+AWKWARD = shapes.Shape(3, 2200, 648, Routing(2))  # past one panel and one item, with partial groups
+FORMATS = ("fp8_block", "fp8_channel", "bf16", "fp16")
+
+
+def moe(case, rows=slice(None)):
+    return fused_moe(case.x[rows], case.logits[rows], case.routing, case.experts)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("shape", [AWKWARD, replace(AWKWARD, hidden=2304, intermediate=640)])
+def test_bits_depend_neither_on_the_threads_nor_on_the_batch(weight_format, shape, monkeypatch):
+    case = make_case(330, weight_format, shape)
+    whole = moe(case)
+    case.check(whole)
+    for count, rows in ((1, 330), (2, 1), (3, 7), (7, 40)):
+        monkeypatch.setattr(threads, "available", lambda count=count: count)
+        assert torch.equal(moe(case, slice(rows)), whole[:rows])
+
+
+def test_threads_follow_torch_and_the_affinity(monkeypatch):
+    for wanted, cpus, expected in ((1, {0, 1}, 1), (8, {3, 5}, 2)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda wanted=wanted: wanted)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
+        assert threads.available() == expected
+
+
+def test_a_long_batch_runs_in_parts(monkeypatch):
+    monkeypatch.setattr(layer, "MOST_TOKENS", 8)
+    case = make_case(21)
+    memory = torch.cat([case.x, case.x[:1]])  # the output is the input, one row on
+    case.check(fused_experts(memory[:-1], case.weights, case.ids, case.experts, out=memory[1:]))
+
+
+def test_every_e4m3_byte_is_decoded_exactly():
+    stored = torch.arange(256, dtype=torch.uint8).view(fp8.E4M3)
+    weight = torch.zeros(256, 256, dtype=torch.uint8).diagonal_scatter(stored.view(torch.uint8))
+    for tokens in (1, 9):
+        got = linear.linear(
+            torch.ones(tokens, 256).bfloat16(), weight.view(fp8.E4M3), torch.ones(2, 2)
+        )
+        torch.testing.assert_close(got[-1].float(), stored.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 200])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_dense_layer(tokens, quantized):
+    inputs = shapes.Inputs("cpu")
+    x, weight, scale = (
+        inputs.normal(tokens, 300).bfloat16(),
+        inputs.normal(700, 300).bfloat16(),
+        None,
+    )
+    exact = weight.double()
+    if quantized:
+        weight, scale = fp8.quantize(weight * inputs.normal(700, 1).exp(), (128, 128))
+        exact = fp8.dequantize(weight, scale, (128, 128)).double()
+    assert linear.takes(x, weight, scale)
+    expected = x.double() @ exact.T
+    torch.testing.assert_close(
+        linear.linear(x, weight, scale).double(), expected, rtol=2**-8, atol=1e-3
+    )
+
+
+def fenced(source):
+    """A copy that ends where a page begins that may not be touched."""
+    size = fp8.cdiv(source.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+    return memory[size - source.nbytes : size].view(source.dtype).view(source.shape).copy_(source)
+
+
+@pytest.mark.parametrize("weight_format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(("hidden", "intermediate"), [(131, 5), (128, 128)])
+def test_nothing_past_a_tensor_is_touched(weight_format, tokens, hidden, intermediate):
+    case = make_case(tokens, weight_format, shapes.Shape(4, hidden, intermediate, Routing(4)))
+    case.ids[:] = torch.tensor([2**31 - 1, 0, 1, 3])  # of which only 1 is held, as the last expert
+    expert_map = torch.tensor([2**40, 3, -5, 4])
+    fields = vars(replace(case.experts, expert_map=expert_map))
+    case.experts = Experts(**{k: fenced(v) if torch.is_tensor(v) else v for k, v in fields.items()})
+    case.x, case.weights, case.ids = map(fenced, (case.x, case.weights, case.ids))
+    assert case.run(out=fenced(case.x)).any()
+
+
+def test_without_avx512():
+    features = "+avx,+avx2,+fma,+f16c"
+    if not all(binding.get_host_cpu_features().get(name[1:]) for name in features.split(",")):
+        pytest.skip("needs AVX2")
+    here = Path(__file__).parent
+    names = "every_format or nan or finite or neither or byte or past or dense_layer"
+    names = f"native and ({names})"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        here / "test_experts.py",
+        "-k",
+        names,
+    ]
+    environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("dtype", [fp8.E4M3, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("triple", "features", "instruction"),
+    [
+        ("aarch64-unknown-linux-gnu", "+neon", r"fmla\tv"),
+        ("x86_64-unknown-linux-gnu", "+avx2,+fma,+f16c", r"vfmadd\d+ps\t.*ymm"),
+    ],
+)
+def test_the_product_is_vectorized_on_other_cpus(dtype, triple, features, instruction):
+    kernel, module = vectors.kernel_for(dtype, 128, features), ir.Module()
+    kind = ir.FunctionType(vectors.I64, [vectors.I64] * len(tile.Tile._fields))
+    function = ir.Function(module, kind, "product")
+    builder = ir.IRBuilder(function.append_basic_block())
+    variant = tile.Variant(4, 3, decoded=False, streaming=True)
+    builder.ret(tile.emit_tile(variant, vectors.Vectors(builder, kernel), *function.args))
+    binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features)
+    assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
+    assert len(re.findall(instruction, assembly)) >= 4 * (1 + 2 + 3)
+    assert not re.search(r"\t(bl|callq)\t", assembly)  # no conversion is left to a library
+
+
+def test_a_second_process_compiles_nothing():
+    moe(make_case(1, shape=SMALL))
+    program = (
+        "import numba.core.compiler as c; c.CompilerBase.compile_extra = None;"
+        "from tests.kernels.support import make_case; case = make_case(40);"
+        "import moe_kernels as m; m.grouped_topk(case.logits, case.routing); case.run()"
+    )
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
