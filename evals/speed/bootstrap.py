@@ -14,8 +14,8 @@ BUILD = ROOT / "build" / "speed"
 INTERPRET = "MOE_KERNELS_INTERPRET"
 
 
-def prepare() -> None:
-    """For this process and all that it starts."""
+def prepare(compiles_only: bool) -> None:
+    """For this process and all that it starts. `compiles_only` keeps it off any device."""
     if find_spec("moe_kernels") is None:
         paths = [str(ROOT), str(ROOT / "kernels"), str(describe_package(BUILD / "site"))]
         sys.path += paths
@@ -25,7 +25,9 @@ def prepare() -> None:
 
     import torch
 
-    if settings.cpu_host() or not torch.cuda.is_available():
+    if compiles_only:  # with no devices at all, vLLM keeps Triton although it finds no driver
+        os.environ.update(TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", MOE_PLUGIN_CPU="0")
+    elif settings.cpu_host() or not torch.cuda.is_available():
         os.environ["MOE_PLUGIN_CPU"] = "1"
         settings.enter_cpu_host()
 

@@ -4,8 +4,9 @@ With no GPU, `all`, `--tuned` and `--toy` rehearse the GPU's flow at toy sizes i
 
 modes:
   layers    the layer and routing benchmark (default)
-  serve     `vllm serve` with the plugin on and off
+  serve     `vllm serve` with the plugin on and off; on a CPU, Granite beside transformers
   all       the GPU tests and every measurement; run it again to go on where it stopped
+  inspect   count what the compiled GPU kernels are made of, with no GPU
   render    put the results in --out into docs/performance.md
 
 exit codes: 0 done; 1 done, but something of ours failed; 2 could not run; 3 out of time
@@ -28,6 +29,7 @@ import torch
 
 from evals.errors import EvalError
 from evals.speed import bootstrap, models, peers, results, suite, tables
+from evals.speed.cpu_serving import CpuServing
 from evals.speed.serving import STARTS, Serving
 from evals.speed.steps import Session
 from moe_kernels.shapes import SHAPES
@@ -39,6 +41,7 @@ from moe_plugin.race.journal import Journal, WorkerError
 from moe_plugin.race.spec import model_spec
 from moe_plugin.race.workload import SKEWS
 
+MODES = ("layers", "serve", "all", "inspect", "render")
 STEPS = ("tests", "layers", "sweep", "tune", "serve")
 TESTS = [bootstrap.ROOT / "tests" / name for name in ("kernels", "gpu")]
 DOCS = bootstrap.ROOT / "docs" / "performance.md"
@@ -55,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     def many(flag: str, help: str, **options: Any) -> None:
         add(flag, nargs="+", help=help, **options)
 
-    add("mode", nargs="?", default="layers", choices=("layers", "serve", "all", "render"))
+    add("mode", nargs="?", default="layers", choices=MODES)
     add("--out", type=Path, metavar="FILE", help="the JSON; the plot goes beside it")
     many("--shapes", "names, or experts,hidden,shard,top_k[,local experts]", default=[])
     many("--models", "hub names, folders or config.json files", default=[])
@@ -88,6 +91,8 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
+        if arguments.mode == "inspect":
+            return inspect(arguments)
         return render(arguments.out) if arguments.mode == "render" else run(arguments)
     except (EvalError, ConfigError, WorkerError, OSError) as error:
         print(f"evals.speed: {error}", file=sys.stderr)
@@ -114,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with contextlib.nullcontext(work) if work else tempfile.TemporaryDirectory() as root:
         # Figures from another GPU or other kernels are never taken up.
-        folder = Path(root, f"{name}-{store.kernels_digest()}").resolve()
+        folder = Path(root, f"{name}-{machine['versions']['kernels']}").resolve()
         session = Session(device, folder, out, deadline, arguments.processes, native)
         steps = plan(arguments, session, toy)
         print(machine["gpu"], flush=True)
@@ -157,7 +162,7 @@ def plan(arguments: argparse.Namespace, session: Session, toy: bool) -> list[Cal
         "layers": lambda: session.measure(timed),
         "sweep": lambda: session.measure(sweeps),
         "tune": lambda: session.tune(timed[0]),
-        "serve": lambda: session.run(serving),
+        "serve": lambda: session.run(CpuServing(session.folder) if session.native else serving),
     }
     if arguments.mode == "all":
         return [steps[name] for name in arguments.steps]
@@ -180,6 +185,14 @@ def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[sui
         specs += [model_spec(model, *split, name) for model in arguments.models]
         jobs += [suite.Job(spec, ops=["layer"] if index else suite.OPS) for spec in specs]
     return jobs
+
+
+def inspect(arguments: argparse.Namespace) -> int:
+    from evals.speed import counts
+
+    specs = [job.spec for job in chosen_jobs(arguments) or suite.standard()[:1]]
+    print(counts.inspect(specs, arguments.tokens or counts.TOKENS))
+    return 0
 
 
 def render(path: Path | None) -> int:

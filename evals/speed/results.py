@@ -39,7 +39,7 @@ def describe(device: torch.device, native: bool = False) -> Report:
         hardware = f"{CPU}{brand}, {threads} thread{'s' * (threads > 1)}"
     return {
         "gpu": hardware,
-        "versions": versions | {"kernels": store.kernels_digest()},
+        "versions": versions | {"kernels": store.kernels_digest("cpu" if native else "gpu")},
     }
 
 
@@ -60,6 +60,7 @@ def save(path: Path, machine: Report, journal: Journal) -> Report:
         "tests": rows("tests", "file"),
         "tune": rows("tune", "shape"),
         "serving": rows("serving", "model", "start"),
+        "cpu_serving": rows("cpu_serving", "who"),
     }
     store.write_json(path, report)
     return report
@@ -87,8 +88,9 @@ def our_failures(report: Report) -> Iterator[str]:
     for cell in report["cells"]:
         if error := cell["errors"].get("ours"):
             yield f"{', '.join(str(cell[name]) for name in CELL)}: {error}"
-    names = ("file", "model", "start", "format", "shape", "tokens")
-    for row in itertools.chain(*(report[kind] for kind in ("sweeps", "tests", "tune", "serving"))):
+    names = ("file", "who", "model", "start", "format", "shape", "tokens")
+    kinds = ("sweeps", "tests", "tune", "serving", "cpu_serving")
+    for row in itertools.chain(*(report[kind] for kind in kinds)):
         if "error" in row:
             yield f"{', '.join(str(row[name]) for name in names if name in row)}: {row['error']}"
 

@@ -49,6 +49,8 @@ class Session:
 
     def measure(self, jobs: Sequence[Job]) -> bool:
         save = partial(results.save, self.out, results.describe(self.device, self.native))
+        if self.native:  # a process for each layer, because peers keep their copies of its weights
+            return all(self.run(partial(layers.measure, [job], self.device, save)) for job in jobs)
         return self._rehearse(jobs) and self.run(partial(layers.measure, jobs, self.device, save))
 
     def test(self, paths: Sequence[Path]) -> bool:

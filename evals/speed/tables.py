@@ -22,7 +22,7 @@ MONOMOE_NOTE = (
 
 def markdown(report: Report) -> str:
     """The details come first, because a terminal shows the end."""
-    parts = (_cells, _sweeps, _serving, _absent, _summary)
+    parts = (_cells, _sweeps, _serving, _cpu_serving, _absent, _summary)
     return "\n\n".join(block for part in parts for block in part(report))
 
 
@@ -48,7 +48,7 @@ def _summary(report: Report) -> Iterator[str]:
         if speed_up(cell):
             size = "≤" if cell["tokens"] <= DECODE_TOKENS else ">"
             groups[_what(cell), f"{size} {DECODE_TOKENS}"].append(cell)
-    yield from _table(
+    yield from table(
         ("what", "tokens", "cells", "speed-up", "score", "slower than a peer"),
         (
             (
@@ -88,7 +88,7 @@ def _cells(report: Report) -> Iterator[str]:
 
     times = ("ours µs", "best peer µs", "which", "floor µs", "speed-up", "score")
     header = ("shape", "what", "routing", "tokens", *times, "our MiB", "vLLM's MiB")
-    yield from _table(header, map(row, report["cells"]))
+    yield from table(header, map(row, report["cells"]))
 
 
 def _sweeps(report: Report) -> Iterator[str]:
@@ -96,7 +96,7 @@ def _sweeps(report: Report) -> Iterator[str]:
     for row in report["sweeps"]:
         if "rule_us" in row:
             layers[row["shape"], row["format"]][row["tokens"]] = row["rule_us"] / row["tuned_us"]
-    yield from _table(
+    yield from table(
         ("shape", "format", "rule's time ÷ tuned", "worst", "at tokens", "within 10%"),
         (
             (
@@ -138,9 +138,16 @@ def _serving(report: Report) -> Iterator[str]:
                 f"{spread['distinct']:.0f} distinct experts in a step; uniform routing would "
                 f"reach {spread['uniform']:.0f}."
             )
-    yield from _table(("model", "what", "stock", "plugin", "ratio"), rows)
+    yield from table(("model", "what", "stock", "plugin", "ratio"), rows)
     if notes:
         yield " ".join(notes)
+
+
+def _cpu_serving(report: Report) -> Iterator[str]:
+    fields = ("decode", "decode_8", "prefill", "start_seconds")
+    rows = ((row["who"], *map(row.get, fields)) for row in report["cpu_serving"])
+    header = ("tokens/s", "decode", "decode, 8 requests", "prefill of 700", "start, s")
+    yield from table(header, rows)
 
 
 def _absent(report: Report) -> Iterator[str]:
@@ -170,7 +177,7 @@ def _ratio(value: float | None, sign: str = "×") -> str | None:
     return None if value is None else f"{value:.2f}{sign}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     """Nothing, if there are no rows. Columns are padded, so that it reads unrendered."""
 
     def text(value: Any) -> str:

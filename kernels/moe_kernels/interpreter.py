@@ -7,7 +7,6 @@ casts to either type wrongly, all without an error.
 import dataclasses
 import functools
 import warnings
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,25 +30,6 @@ def mend() -> None:
     _mend_casts(interpreter)
     _mend_arithmetic(interpreter)
     _mend_launches(interpreter)
-
-
-@functools.cache
-def stay_patched() -> None:
-    """Leave Triton's language patched between launches, for a process that never compiles it.
-
-    Patching it and undoing that takes longer than a small kernel does.
-    """
-    from triton.runtime import interpreter
-
-    stock, modules = interpreter._patch_lang, set()
-
-    def patch_once(function: Any) -> Any:
-        if function.__module__ not in modules:
-            modules.add(function.__module__)
-            stock(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    interpreter._patch_lang = patch_once
 
 
 def _mend_casts(interpreter: Any) -> None:

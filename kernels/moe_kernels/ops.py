@@ -5,6 +5,8 @@ so a compiled graph is as safe as an eager call.
 """
 
 import dataclasses
+import functools
+import importlib
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -112,14 +114,13 @@ def runs_triton(device: torch.device) -> bool:
 
 
 def _backend(tensor: Tensor) -> ModuleType:
-    if not runs_triton(tensor.device):
-        from moe_kernels.cpu import layer as native
+    # As late as possible: Triton reads TRITON_INTERPRET when a kernel is defined.
+    return _import(
+        "moe_kernels.gpu.layer" if runs_triton(tensor.device) else "moe_kernels.cpu.layer"
+    )
 
-        return native
-    # Triton reads TRITON_INTERPRET when a kernel is defined, so define them as late as possible.
-    from moe_kernels.gpu import layer
 
-    return layer
+_import = functools.cache(importlib.import_module)
 
 
 def _grouped_topk(logits: Tensor, padding: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:

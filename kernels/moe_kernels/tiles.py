@@ -21,6 +21,7 @@ DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there ar
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
 SPECIALIZED_BLOCK = 128  # the only side of a weight block that the Gluon kernels take
 _MAX_PARTS = 16
+_MOST_TOKENS = 2**30
 _STEPS_PER_ITEM = 16
 _SCRATCH = 4 * 1024  # shared memory per program for scales, reductions and the driver
 
@@ -147,18 +148,25 @@ def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
     rule = choose(problem, tokens, machine)
     if problem.batch_invariant:
         return [rule]
-    if rule.specialized:  # the tiles would change nothing, so try them without it
-        plans = [rule, _batch_plan(problem, 16, machine)] if rule.path == "decode" else [rule]
-        return plans + candidates(problem, tokens, replace(machine, hopper=False))
     plans = [rule]
     if rule.path == "decode":
         plans.append(replace(rule, prefetch=not rule.prefetch))
         plans.append(_batch_plan(problem, 16, machine))
+    if _can_specialize(problem, machine):
+        plans += [replace(plan, specialized=True) for plan in plans]
     for name in ("gate_up", "down"):
         for tile in _neighbours(rule, name, problem, machine):
             gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
             plans.append(replace(rule, gate_up=gate_up, down=down))
     return [plan for plan in dict.fromkeys(plans) if not _fault(plan, problem, tokens)]
+
+
+def specialized_tuning(problem: Problem, machine: Machine) -> str:
+    """`Experts.tuning` that takes the Gluon kernels at every token count, where they can run."""
+    firsts = token_counts(problem, _MOST_TOKENS, machine)
+    lasts = [first - 1 for first in firsts[1:]] + [_MOST_TOKENS]
+    plans = (replace(choose(problem, first, machine), specialized=True) for first in firsts)
+    return dump_tuning(zip(firsts, lasts, plans, strict=True))
 
 
 def parts(hidden: int, tile: Tile, machine: Machine) -> int:
@@ -250,9 +258,7 @@ def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
         gate_up = replace(gate_up, rows=8 * MMA_ROWS, occupancy=2)
     gate_up = _fit(gate_up, "decode", "gate_up", problem, machine)
     down = _fit(down, "decode", "down", problem, machine)
-    return Plan(
-        "decode", gate_up, down, prefetch=True, specialized=_can_specialize(problem, machine)
-    )
+    return Plan("decode", gate_up, down, prefetch=True)
 
 
 @functools.cache
@@ -276,7 +282,6 @@ def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
         "batch",
         _fit(gate_up, "batch", "gate_up", problem, machine),
         _fit(down, "batch", "down", problem, machine),
-        specialized=_can_specialize(problem, machine),
     )
 
 

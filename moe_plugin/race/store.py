@@ -105,10 +105,10 @@ def slug(name: str) -> str:
 
 
 @functools.cache
-def kernels_digest() -> str:
+def kernels_digest(backend: str = "gpu") -> str:
     """Changes with the kernels' source, after which old timings say nothing."""
     rule = Path(tiles.__file__)
-    sources = [rule, *sorted(rule.parent.glob("[cg]pu/**/*.py"))]
+    sources = [rule, *sorted(rule.parent.glob(f"{backend}/**/*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

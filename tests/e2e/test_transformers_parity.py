@@ -20,5 +20,5 @@ def test_float32(tmp_path, family):
     assert (prefill - reference_logprobs(model)).abs().max() < 1e-4
     assert (decode - reference_logprobs(model, PROMPT[:5] + tokens)[-3:]).abs().max() < 1e-4
     assert prefill_counts["fused_moe"] == 2
-    assert 2 * 2 < prefill_counts["triton"] <= 2 * 5
-    assert decode_counts == {"fused_moe": 3 * 2, "triton": 3 * 2 * 2}
+    assert 2 * 3 < prefill_counts["triton"] <= 2 * 5
+    assert decode_counts == {"fused_moe": 3 * 2, "triton": 3 * 2 * 3}

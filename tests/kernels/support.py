@@ -10,14 +10,12 @@ from moe_kernels.accuracy import compare, tolerance
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HOPPER = tiles.machine_of(torch.device(DEVICE)).hopper
-PLAIN_H100 = replace(tiles.H100, hopper=False)  # gets the plans that the interpreter can run
 DECODE, BATCH = 3, 19  # a token count for each path
 SMALL = shapes.Shape(8, 256, 128, Routing(3, 4, 2, "sigmoid", True, 2.5), biased=True)
 
 both_paths = pytest.mark.parametrize("tokens", [DECODE, BATCH], ids=["decode", "batch"])
 only_triton = pytest.mark.backends("triton")
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs a Hopper GPU")
 needs_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="controls the interpreter")
 
 

@@ -14,8 +14,6 @@ from tests.kernels import sanitizer
 from tests.kernels.support import (
     BATCH,
     DEVICE,
-    HOPPER,
-    PLAIN_H100,
     SMALL,
     both_paths,
     make_case,
@@ -52,12 +50,12 @@ def test_token_counts_with_a_deepseek_router(tokens):
 def test_the_tiles_an_h100_gets(tokens, intermediate, monkeypatch):
     """`tokens` picks DeepSeek's plan. It runs on a few busy experts, with the H100's splits."""
     problem = tiles.Problem(256, 7168, intermediate, 8, fp8.E4M3, 128, 128)
-    plan = tiles.choose(problem, tokens, PLAIN_H100)
+    plan = tiles.choose(problem, tokens, tiles.H100)
     rows = tokens if plan.path == "decode" else plan.gate_up.tokens + 7
     case = make_case(rows, shape=shapes.Shape(2, 512, intermediate, Routing(2 - (rows < 17))))
     case.experts = with_plan(case.experts, rows, plan)
     if DEVICE == "cpu":
-        monkeypatch.setattr(tiles, "machine_of", lambda device: replace(PLAIN_H100, sms=6))
+        monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=6))
     case.check(moe(case))
 
 
@@ -201,7 +199,7 @@ def test_every_run_gives_the_same_bits(tokens):
 @both_paths
 @only_triton
 def test_the_schedule_does_not_change_the_bits(tokens, monkeypatch):
-    monkeypatch.setattr(tiles, "machine_of", lambda device: replace(PLAIN_H100, sms=5))
+    monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=5))
     case = make_case(tokens, dtype=torch.float32)
     forwards = case.run()
     sanitizer.reverse_schedule(monkeypatch)
@@ -220,7 +218,7 @@ def test_batch_invariance(weight_format, run):
         assert torch.equal(part, whole[rows])
 
 
-@pytest.mark.parametrize(("tokens", "most"), [(1, 3), (16, 3), (17, 4 if HOPPER else 5)])
+@pytest.mark.parametrize(("tokens", "most"), [(1, 3), (16, 3), (17, 5)])
 def test_launch_counts(launches, tokens, most):
     case = make_case(tokens)
     moe(case)

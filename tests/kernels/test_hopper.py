@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from moe_kernels import Routing, fp8, fused_experts, fused_moe, shapes, tiles
-from tests.kernels import gluon_interpreter
+from tests.kernels import gluon_interpreter, support
 from tests.kernels.support import (
     DEVICE,
     HOPPER,
     SMALL,
     both_paths,
-    make_case,
     only_triton,
     restride,
 )
@@ -24,6 +23,13 @@ pytestmark = [
     only_triton,
 ]
 KERNELS = {"stream_down_kernel", "grouped_mlp_kernel"}
+
+
+def make_case(*arguments, **options):
+    case = support.make_case(*arguments, **options)
+    problem = tiles.Problem.of(case.experts, case.routing.top_k)
+    tuning = tiles.specialized_tuning(problem, tiles.machine_of(case.x.device))
+    return replace(case, experts=replace(case.experts, tuning=tuning))
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 
 from moe_kernels import Experts, Routing, fp8, fused_experts, fused_moe, shapes
 from moe_kernels.cpu import layer, linear, threads, tile, vectors
-from tests.kernels.support import SMALL, make_case
+from tests.kernels.support import make_case
 
 pytestmark = [pytest.mark.backends("native"), pytest.mark.usefixtures("poisoned")]
 AWKWARD = shapes.Shape(3, 2200, 648, Routing(2))  # past one panel and one item, with partial groups
@@ -147,13 +147,19 @@ def test_the_product_is_vectorized_on_other_cpus(dtype, triple, features, instru
     assert not re.search(r"\t(bl|callq)\t", assembly)  # no conversion is left to a library
 
 
-def test_a_second_process_compiles_nothing():
-    moe(make_case(1, shape=SMALL))
-    program = (
-        "import numba.core.compiler as c; c.CompilerBase.compile_extra = None;"
-        "from tests.kernels.support import make_case; case = make_case(40);"
-        "import moe_kernels as m; m.grouped_topk(case.logits, case.routing); case.run()"
-    )
-    root = Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_the_cache_keeps_formats_apart_and_may_be_damaged(tmp_path):
+    def run(*formats, may_compile=True):
+        program = "" if may_compile else "import numba.core.compiler as c; c.compile_extra = None;"
+        program += "from tests.kernels.support import make_case;"
+        program += f"[make_case(40, name).run() for name in {formats}]"
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        options = {"cwd": Path(__file__).parents[2], "capture_output": True, "text": True}
+        done = subprocess.run([sys.executable, "-c", program], env=environment, **options)
+        assert done.returncode == 0, done.stderr
+
+    run("bf16")
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(path.read_bytes()[:100])
+    run("bf16")
+    run("fp16")
+    run("bf16", "fp16", may_compile=False)

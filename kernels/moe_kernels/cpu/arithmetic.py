@@ -62,6 +62,14 @@ def add_row(source: int, weight: float32, target: int, count: int) -> None:
         pointer(target, float32)[i] += weight * pointer(source, float32)[i]
 
 
+@native(fastmath={"reassoc", "contract"})
+def dot(first: int, second: int, count: int) -> float32:
+    total = float32(0)
+    for i in range(count):
+        total += pointer(first, float32)[i] * pointer(second, float32)[i]
+    return total
+
+
 @native
 def round_to_bf16(address: int, count: int) -> None:
     values = pointer(address, float32)

@@ -18,7 +18,7 @@ from torch import Tensor
 from moe_kernels.config import ACTIVATIONS, Experts
 from moe_kernels.cpu import arithmetic, threads
 from moe_kernels.cpu.arithmetic import TYPE_CODES, activate, add_row, fill_row, read_row, write_row
-from moe_kernels.cpu.native import LINE, entry_point, float_of, native, pointer, record
+from moe_kernels.cpu.native import LINE, entry_point, float_of, native, native_for, pointer, record
 from moe_kernels.cpu.product import (
     MATRIX,
     MOST_TOKENS,
@@ -189,7 +189,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
     )
     multiply, pack = product_for(kernel)
 
-    @native
+    @native_for(kernel)
     def rounded(values: int, static_scale: int, ue8m0: bool) -> float32:
         """Round one group in place to the weights' type. Returns its scale."""
         if SCALED:
@@ -200,7 +200,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
             arithmetic.round_to_fp16(values, GROUP)
         return arithmetic.ONE
 
-    @native
+    @native_for(kernel)
     def pack_tokens(job: Any, first: int, scratch: int) -> None:
         hidden, values = job.w13.columns, scratch + SUMS
         groups, size = -(-hidden // GROUP), 4 if job.x_type == arithmetic.FP32 else 2
@@ -217,7 +217,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
                     scale = rounded(values, job.a13_scale, job.ue8m0)
                 pack(values, scale, job.packed_x + token * job.packed_x_stride, group, hidden)
 
-    @native
+    @native_for(kernel)
     def gate_up(job: Any, slot: int, first: int, scratch: int) -> None:
         inner, inputs, order = job.w2.columns, scratch + INPUTS, pointer(job.order, int32)
         count = min(job.features, inner - first)
@@ -238,7 +238,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
                     scale = rounded(gate + 4 * feature, job.a2_scale, job.ue8m0)
                     pack(gate + 4 * feature, scale, packed, (first + feature) // GROUP, inner)
 
-    @native
+    @native_for(kernel)
     def down(job: Any, first: int, scratch: int) -> None:
         inputs, sums, totals = scratch + INPUTS, scratch + SUMS, scratch + TOTALS
         count = min(job.down_rows, job.w13.columns - first)

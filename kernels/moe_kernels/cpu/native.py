@@ -1,7 +1,9 @@
 """What Numba lacks here: raw addresses, atomics, and a cache that follows all our files."""
 
+import contextlib
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 LINE = 64  # bytes in a line of the caches
@@ -20,25 +23,42 @@ OPTIONS = {"_nrt": False, "error_model": "numpy"}
 native = functools.partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
+def native_for(variant: object) -> Callable[[Callable[..., Any]], Any]:
+    """`native`, for a closure that is compiled once for each `variant`."""
+    return lambda function: native(_named_for(function, variant))
+
+
 def entry_point(work: Callable[[int], None], variant: object = None) -> Any:
     """Compile `work(address)` as a C function, or load it from Numba's cache on disk."""
+    work = _named_for(work, variant)
     function = CFunc(work, ((types.int64,), types.void), locals={}, options=dict(OPTIONS))
-    function._cache = _Cache(work, f"{variant} {_source_digest()}")
+    with contextlib.suppress(RuntimeError):  # there is no folder that may be written to
+        function._cache = _Cache(work)
     function.compile()
     return function
 
 
-class _Cache(FunctionCache):
-    """Numba's own key misses changes to callees in other files, and differs between processes for
-    a closure that holds compiled functions.
+def _named_for(function: Callable[..., Any], variant: object) -> Callable[..., Any]:
+    """Numba makes a function's symbol and its cache's file from its name.
+
+    Under one name, variants that different processes had cached would be linked to each other.
     """
+    cpu = cpu_target.target_context.codegen().magic_tuple()
+    function.__qualname__ += "_" + hashlib.sha256(repr((variant, cpu)).encode()).hexdigest()[:16]
+    return function
 
-    def __init__(self, work: Callable[[int], None], variant: str) -> None:
-        super().__init__(work)
-        self.variant = variant
 
+class _Cache(FunctionCache):
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple(), self.variant
+        """Numba's own misses changes to callees in other files, and never matches a closure."""
+        return signature, _source_digest()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except (EOFError, pickle.UnpicklingError):  # a damaged file costs only the time to compile
+            self.flush()
+            return None
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import numpy as np
 from numpy import float32, int64, uint8
 from torch import Tensor
 
-from moe_kernels.cpu.native import LINE, native, pointer
+from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.tile import Tile, Variant, converter, step_of, tile_product
 from moe_kernels.cpu.vectors import Kernel
 from moe_kernels.fp8 import cdiv
@@ -97,14 +97,14 @@ def product_for(kernel: Kernel) -> Product:
     for_few, for_many = tile_product(kernel, few), tile_product(kernel, many)
     FEW_STEP, MANY_STEP = (step_of(kernel, variant) * WEIGHT_SIZE for variant in (few, many))
 
-    @native
+    @native_for(kernel)
     def pack(values: int, scale: float32, packed: int, group: int, columns: int) -> None:
         """Put a group of rounded float32 `values`, and their scale, into a packed row."""
         pack_steps((values, packed + group * GROUP * OPERAND_SIZE, GROUP // STEP))
         if SCALED:
             pointer(packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE, float32)[group] = scale
 
-    @native
+    @native_for(kernel)
     def decode_panel(weights: int, row_stride: int, rows: int, columns: int, panel: int) -> None:
         """A last, partial group goes through a copy, so that nothing is read past the row."""
         whole, spare = columns // GROUP * GROUP, panel + ROWS * PANEL_STRIDE
@@ -122,7 +122,7 @@ def product_for(kernel: Kernel) -> Product:
                     pointer(spare, uint8)[i] = rest[i]
                 decode((spare, target + whole * OPERAND_SIZE, GROUP // STEP))
 
-    @native
+    @native_for(kernel)
     def multiply_block(
         weights: int,
         rows: int,
@@ -179,7 +179,7 @@ def product_for(kernel: Kernel) -> Product:
                     )
                     ahead = for_few(tile) if streaming else for_many(tile)
 
-    @native
+    @native_for(kernel)
     def multiply(
         matrix: Any,
         expert: int,

@@ -85,17 +85,16 @@ def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     if LAYER.activation == "gelu":
         opened = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476))
     elif LAYER.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
-        opened = gate * _sigmoid(1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
+        opened = _times_sigmoid(gate, 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
     else:
-        opened = gate * _sigmoid(gate)
+        opened = _times_sigmoid(gate, gate)
     return opened * up
 
 
 @triton.jit
-def _sigmoid(values: tl.tensor) -> tl.tensor:
-    """`exp2` and `rsqrt` are one instruction each, where `exp` and a division take four or five."""
-    root = tl.rsqrt(1.0 + tl.exp2(values * -LOG2_E))
-    return root * root
+def _times_sigmoid(gate: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """`exp2` is one instruction, where `exp` takes four."""
+    return gate / (1.0 + tl.exp2(values * -LOG2_E))
 
 
 @triton.jit

@@ -35,6 +35,11 @@ class SortedPairs(NamedTuple):
     table: Tensor | None  # see `table.py`
 
 
+def routing_rounds(tokens: int) -> int:
+    """The blocks of tokens that each program routes, one after the other."""
+    return cdiv(tokens, MAX_CHUNKS * KNOBS["pt"])
+
+
 def sort_pairs(
     x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, tile_rows: int | None
 ) -> tuple[tuple[Tensor, Tensor | None], SortedPairs]:
@@ -44,7 +49,7 @@ def sort_pairs(
     """
     choices, weights, ids = choices.stored()
     tokens, pairs, warps, block = len(x), ids.numel(), KNOBS["pw"], KNOBS["pt"]
-    chunk = cdiv(tokens, MAX_CHUNKS * block) * block
+    chunk = routing_rounds(tokens) * block
     chunks, bins = cdiv(tokens, chunk), max(32, next_power_of_two(experts.num_local))
     local, places, order = (x.new_empty(pairs, dtype=torch.int32) for _ in range(3))
     histograms = x.new_empty((chunks, bins), dtype=torch.int32)

@@ -12,7 +12,7 @@ from numpy import float32, int32, int64, uint8
 from torch import Tensor
 
 from moe_kernels.cpu import threads
-from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, fill_row, read_row, write_row
+from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, dot, fill_row, read_row, write_row
 from moe_kernels.cpu.native import entry_point, float_of, native, pointer, record
 
 POSITIONS_PER_THREAD = 128  # for fewer, waking a thread takes longer than it saves
@@ -115,7 +115,7 @@ def _attend(address: int) -> None:
         for position in range(length):
             _read(job, job.keys, request, head, position, row)
             for i in range(sharing):
-                score = _dot(row, queries + 4 * i * dim, dim) * float_of(job.scale)
+                score = dot(row, queries + 4 * i * dim, dim) * float_of(job.scale)
                 pointer(scores, float32)[i * length + position] = score
         for i in range(sharing):
             _softmax(pointer(scores + 4 * i * length, float32), length)
@@ -135,14 +135,6 @@ def _read(job: Any, cache: int, request: int, head: int, position: int, row: int
     page = min(max(pointer(job.table + request * job.table_stride, int32)[index], 0), job.pages - 1)
     source = cache + page * job.page_stride + head * job.head_stride + within * job.row
     read_row(source, job.type, row, job.dim)
-
-
-@native(fastmath={"reassoc", "contract"})
-def _dot(first: int, second: int, count: int) -> float32:
-    total = float32(0)
-    for i in range(count):
-        total += pointer(first, float32)[i] * pointer(second, float32)[i]
-    return total
 
 
 @native

@@ -14,9 +14,11 @@ KV_CACHE_BYTES = 2 << 30
 # This package's modules with an `install()`. Most import vLLM, which needs its platform first.
 STAND_INS = (
     "attention",
+    "bookkeeping",
     "experts",
     "linear",
     "load_balancing",
+    "pointwise",
     "quantization",
     "routing",
     "sampling",
@@ -81,7 +83,6 @@ class CpuHostPlatform(CpuPlatform):
         from moe_kernels import interpreter
 
         interpreter.mend()
-        interpreter.stay_patched()
         for name in STAND_INS:
             import_module(f"moe_plugin.adapter.cpu_host.{name}").install()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What the launchers would run on an H100, compiled here and read from its machine code."""
+"""What the launchers would run on a GPU, compiled here and read from its machine code."""
 
 import json
 import os
@@ -8,11 +8,22 @@ from pathlib import Path
 
 import pytest
 
+from evals.speed.offline import MACHINES
 from moe_kernels import shapes, tiles
 from tests.kernels.support import only_triton
 
+pytestmark = only_triton
+
 PRODUCTS = {"decode_gate_up_kernel", "decode_down_kernel", "gate_up_kernel", "down_kernel"}
-OTHERS = {"routing_kernel", "prepare_kernel", "sort_kernel", "combine_kernel"}
+GLUON = {"stream_gate_up_kernel", "stream_down_kernel", "grouped_mlp_kernel"}
+OTHERS = {
+    "routing_kernel",
+    "list_experts_kernel",
+    "prepare_kernel",
+    "sort_kernel",
+    "combine_kernel",
+}
+READ_THE_LIST_EARLY = {"decode_down_kernel", "stream_down_kernel"}
 REGISTERS, RESERVED_SHARED = 65536, 1024  # per multiprocessor, and per program
 TARGETS = [
     *(f"{name}:fp8_block" for name in shapes.SHAPES if name != "qwen3-30b-a3b"),
@@ -20,29 +31,54 @@ TARGETS = [
     *(f"qwen3-30b-a3b:{name}:ends" for name in shapes.FORMATS if name != "fp8_block"),
 ]
 
-pytestmark = only_triton
 
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile_well(target):
+def compile_all(target, products):
+    """Also checks what holds for every kernel on every GPU."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("offline.py"), target]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} >= PRODUCTS | OTHERS
-
-    weight_format = target.split(":")[1]
+    assert {kernel["name"] for kernel in kernels} >= products | OTHERS
+    machine = MACHINES[int(target.partition(":sm_")[2] or 90)]
     for kernel in kernels:
         assert not kernel["late"], f"the warm-up misses {kernel}"
-        assert kernel["stack"] == 0, f"spills: {kernel}"
-        assert kernel["waits_first"], f"touches memory before the last kernel ends: {kernel}"
         assert not kernel["float_atomics"], kernel
+        assert kernel["shared"] <= machine.shared_memory, kernel
+        assert kernel["warps"] * 32 * kernel["registers"] <= REGISTERS, kernel
+        if machine.dependent_launch:
+            early = ["tt.load"] if kernel["name"] in READ_THE_LIST_EARLY else []
+            assert kernel["before_the_wait"] == early, f"does not wait for the last: {kernel}"
+    return kernels
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_compile_well_for_hopper(target):
+    for kernel in compile_all(target, PRODUCTS):
+        assert kernel["stack"] == 0, f"spills: {kernel}"
         if kernel["name"] == "routing_kernel":
             assert kernel["shared"] == 0, f"a token is spread over warps: {kernel}"
             assert not kernel["wide_accesses"], f"Triton trusted by_warp's first hint: {kernel}"
         if kernel["name"] in PRODUCTS:
-            check_product(kernel, weight_format)
+            check_product(kernel, target.split(":")[1])
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3-tp8", "deepseek-v3-ep8", "qwen3-30b-a3b"])
+def test_gluon_kernels_compile_well(name):
+    for kernel in compile_all(f"{name}:fp8_block:gluon", GLUON):
+        assert kernel["loop_spills"] == 0, kernel
+        if kernel["name"] == "grouped_mlp_kernel":
+            assert kernel["matrix_waits"] * 4 == kernel["QGMMA"], f"ptxas serialized it: {kernel}"
+        if kernel["name"] in GLUON:
+            assert kernel["loop_products"] and kernel["wide_accesses"], kernel
+
+
+@pytest.mark.parametrize(
+    "target", ["bf16:ends:sm_80", *(f"fp8_block:ends:sm_{number}" for number in (89, 100, 120))]
+)
+def test_other_gpus_get_kernels_that_fit(target):
+    for kernel in compile_all(f"qwen3-30b-a3b:{target}", PRODUCTS):
+        assert kernel["name"] not in PRODUCTS or kernel["loop_products"], kernel
 
 
 def check_product(kernel, weight_format):

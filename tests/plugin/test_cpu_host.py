@@ -1,0 +1,69 @@
+"""The CPU host's native stand-ins, against the PyTorch forms that they replace."""
+
+import inspect
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm import ir
+
+from moe_plugin.adapter.cpu_host import paged, pointwise
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+
+
+def normal(*size, dtype):
+    return torch.randn(size, generator=torch.Generator().manual_seed(sum(size))).to(dtype)
+
+
+def assert_rounded_once(got, exact):
+    torch.testing.assert_close(got.float(), exact, rtol=torch.finfo(got.dtype).eps, atol=1e-5)
+
+
+def stock(op, *arguments):
+    """vLLM's own form, in float32."""
+    wide = [a.float() if torch.is_tensor(a) and a.is_floating_point() else a for a in arguments]
+    return inspect.unwrap(op.impls["native"].impl_fn)(*wide)
+
+
+@DTYPES
+def test_norms(dtype):
+    x, weight = normal(3, 2, 70, dtype=dtype), normal(70, dtype=dtype)
+    assert_rounded_once(pointwise.rms_norm(x, weight, 0.1), stock(ir.ops.rms_norm, x, weight, 0.1))
+    arguments = (x, x.flip(0), weight, 0.1)
+    exact = stock(ir.ops.fused_add_rms_norm, *arguments)
+    for got, expected in zip(pointwise.fused_add_rms_norm(*arguments), exact, strict=True):
+        assert_rounded_once(got, expected)
+    assert pointwise.rms_norm(x[:, 0], weight, 0.1) is None
+
+
+@DTYPES
+@pytest.mark.parametrize("halves", [True, False])
+@pytest.mark.parametrize("rotated", [24, 8])
+def test_rotary_embedding(dtype, halves, rotated):
+    query, key, _ = normal(3, 6 * 24, dtype=dtype).split([4 * 24, 24, 24], 1)
+    arguments = (torch.tensor([0, 9, 4]), query, key, 24, normal(10, rotated, dtype=dtype), halves)
+    exact = stock(ir.ops.rotary_embedding, *arguments)
+    for got, expected in zip(pointwise.rotary_embedding(*arguments), exact, strict=True):
+        assert_rounded_once(got, expected)
+
+
+@DTYPES
+def test_paged_attention_reads_what_was_written(dtype):
+    caches = torch.full((5, 2, 2 * 64, 24), torch.nan, dtype=dtype).chunk(2, 2)
+    table, lengths = torch.tensor([[4, 0, 2], [1, 9, 9]]), torch.tensor([150, 7])
+    keys, values = normal(157, 4, 24, dtype=dtype).chunk(2, 1)
+    positions = [torch.arange(length) for length in lengths]
+    slots = torch.cat(
+        [row[at // 64] * 64 + at % 64 for row, at in zip(table, positions, strict=True)]
+    )
+    assert paged.takes(*caches, keys, values)
+    paged.write(keys, values, *caches, slots)
+    paged.write(keys, values, *caches, torch.tensor([-1, 5 * 64]))  # padding, and past the cache
+
+    query = normal(2, 6, 24, dtype=dtype)
+    paged.attend(query, *caches, out := torch.empty_like(query), lengths, table, 0.3)
+    for request, own in enumerate((slice(150), slice(150, None))):
+        inputs = (t.transpose(0, 1).float() for t in (query[request][None], keys[own], values[own]))
+        exact = scaled_dot_product_attention(*inputs, scale=0.3, enable_gqa=True)
+        assert_rounded_once(out[request], exact[:, 0])
