@@ -13,7 +13,7 @@ from numpy import float32, int64, uint8
 from torch import Tensor
 
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
-from moe_kernels.cpu.tile import Tile, Variant, converter, step_of, tile_product
+from moe_kernels.cpu.tile import Tile, Variant, converter, prefetcher, step_of, tile_product
 from moe_kernels.cpu.vectors import Kernel
 from moe_kernels.fp8 import cdiv
 from moe_kernels.scales import Scales
@@ -91,6 +91,7 @@ def product_for(kernel: Kernel) -> Product:
     WEIGHT_SIZE, OPERAND_SIZE = kernel.dtype.itemsize, kernel.operand_size
     SCALED, DECODES = kernel.scaled, kernel.decodes
     PANEL_STRIDE = PANEL_COLUMNS * OPERAND_SIZE + LINE
+    prefetch = prefetcher(kernel)
     decode, pack_steps = converter(kernel, weights=True), converter(kernel, weights=False)
     FEW = ROWS * TOKENS // STREAMING_ROWS
     few, many = Variant(STREAMING_ROWS, FEW, not DECODES, True), Variant(ROWS, TOKENS, True, False)
@@ -146,6 +147,10 @@ def product_for(kernel: Kernel) -> Product:
         for index in range(panels):
             row = index if streaming else index * ROWS
             last_row = min(tile_rows - 1, (rows - 1 - row) // spacing)
+            if streaming and index == panels - 1:  # start the runs of the block that follows
+                for run in range(STREAMING_ROWS):
+                    for line in range(0, NEAR, LINE):
+                        prefetch((weights + (rows + run * spacing) * row_stride + line,))
             ahead = weights + row * row_stride + max(ROWS * row_stride, AHEAD)
             for column in range(0, columns, PANEL_COLUMNS):
                 width, group = min(PANEL_COLUMNS, columns - column), column // GROUP

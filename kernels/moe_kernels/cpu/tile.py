@@ -97,6 +97,11 @@ def converter(kernel: Kernel, weights: bool) -> Any:
     return _intrinsic(kernel, emit)
 
 
+def prefetcher(kernel: Kernel) -> Any:
+    """A Numba intrinsic that takes (address,)."""
+    return _intrinsic(kernel, Vectors.prefetch)
+
+
 def _intrinsic(kernel: Kernel, emit: Callable[..., Any], result: Any = types.void) -> Any:
     @intrinsic
     def function(_: Any, fields: Any) -> Any:
