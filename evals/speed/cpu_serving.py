@@ -65,7 +65,7 @@ def rates(generate: Generate) -> Result:
         return requests * STEPS / (whole - first)
 
     seconds(1, SHORT_PROMPT, 2)
-    loads = {
+    loads: dict[str, Callable[[], float]] = {
         "decode": partial(decode, 1),
         "decode_8": partial(decode, REQUESTS),
         "prefill": lambda: LONG_PROMPT / seconds(1, LONG_PROMPT, 1),

@@ -8,11 +8,12 @@ from functools import partial
 import torch
 
 from evals.speed import floor, peers
+from evals.speed.results import GLUON
 from evals.speed.shared_expert import SharedCase
 from evals.speed.suite import Job
 from moe_kernels import KernelMismatch, tiles
 from moe_plugin.race import timing
-from moe_plugin.race.journal import Journal, Result
+from moe_plugin.race.journal import Journal, Result, Unavailable
 from moe_plugin.race.sweep import sweep
 from moe_plugin.race.workload import Case, Run, Workload
 
@@ -55,9 +56,19 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         run = workload.ours()
         timing.compile_together(partial(run, Case(workload, n).batches[0]) for n in job.tokens)
 
+    @functools.cache
+    def gluon() -> Run:
+        machine = tiles.machine_of(workload.device)
+        tuning = tiles.specialized_tuning(workload.problem, machine)
+        if not tiles.choose(workload.problem, 1, machine, tuning).specialized:
+            raise Unavailable("they need Hopper, and FP8 in whole blocks of 128")
+        return workload.tuned(tuning)
+
     def contend(name: str, case: Case) -> Result:
         if name == "floor":
             return floor.demand(case)
+        if name == GLUON:
+            return _ours(case, gluon())
         if name != "ours":
             return peer(name)(case)
         if case.op == "routing":
@@ -71,7 +82,8 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         case, known = Case(workload, tokens, draw, op), len(journal.results)
         if op == "shared":
             case = SharedCase(workload, tokens, draw, op, job.shared_width)
-        for name in ("floor", "ours", *peers.applicable(op, job)):
+        ours = ["ours", GLUON] if op != "routing" and not job.native else ["ours"]
+        for name in ("floor", *ours, *peers.applicable(op, job)):
             key = ("cell", op, spec.format, spec.name, draw, tokens, name)
             # Few tokens and many take other kernels, so a crash in one says little of the other.
             suspect = f"{name} {op} {spec.name} {spec.format} {tokens <= tiles.DECODE_TOKENS}"

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from evals.speed.results import Report
 
-COLUMNS = 4
+COLUMNS = 3
 
 
 def plot(report: Report, path: Path) -> Path | None:
@@ -18,7 +18,8 @@ def plot(report: Report, path: Path) -> Path | None:
         if cell["op"] == "layer" and cell["floor_us"]:
             title = f"{cell['shape']}\n{cell['format']}, {cell['routing']}"
             lines = panels.setdefault(title, collections.defaultdict(dict))
-            for name, us in {"ours": cell["ours_us"], **cell["peers_us"]}.items():
+            ours = {"ours": cell["ours_us"], "ours, in Gluon": cell["gluon_us"]}
+            for name, us in (ours | cell["peers_us"]).items():
                 if us:
                     lines[name][cell["tokens"]] = us / cell["floor_us"]
     if not panels:

@@ -14,6 +14,7 @@ from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, Result
 
 NO_GPU = "NOT A GPU: toy sizes in Triton's interpreter, whose times mean nothing"
+GLUON = "gluon"  # our Gluon kernels, which the rule does not choose
 CPU = "CPU: "
 PACKAGES = (
     *("moe-plugin", "torch", "triton", "vllm", "flashinfer-python"),
@@ -86,7 +87,7 @@ def score(cell: Result) -> float | None:
 def our_failures(report: Report) -> Iterator[str]:
     """What went wrong on our side, a line for each. A peer's failure is not among them."""
     for cell in report["cells"]:
-        if error := cell["errors"].get("ours"):
+        for error in filter(None, map(cell["errors"].get, ("ours", GLUON))):
             yield f"{', '.join(str(cell[name]) for name in CELL)}: {error}"
     names = ("file", "who", "model", "start", "format", "shape", "tokens")
     kinds = ("sweeps", "tests", "tune", "serving", "cpu_serving")
@@ -102,6 +103,7 @@ def _cell(key: tuple[Any, ...], found: dict[str, Result], ceilings: dict[str, fl
     times = field("us")
     return dict(zip(CELL, key, strict=True)) | {
         "ours_us": times.pop("ours", None),
+        "gluon_us": times.pop(GLUON, None),
         "peers_us": times,
         "floor_us": floor_us(found.get("floor", {}), ceilings),
         "workspace_bytes": field("workspace_bytes"),

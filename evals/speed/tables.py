@@ -1,6 +1,7 @@
 """A results file as Markdown, for the terminal and for the docs."""
 
 import collections
+import itertools
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,12 +82,12 @@ def _cells(report: Report) -> Iterator[str]:
             _what(cell),
             cell["routing"],
             cell["tokens"],
-            *(cell["ours_us"], peer_us, name, cell["floor_us"]),
+            *(cell["ours_us"], cell["gluon_us"], peer_us, name, cell["floor_us"]),
             *(_ratio(speed_up(cell)), _ratio(score(cell), "")),
             *(memory.get("ours"), memory.get("vllm-triton")),
         )
 
-    times = ("ours µs", "best peer µs", "which", "floor µs", "speed-up", "score")
+    times = ("ours µs", "in Gluon", "best peer µs", "which", "floor µs", "speed-up", "score")
     header = ("shape", "what", "routing", "tokens", *times, "our MiB", "vLLM's MiB")
     yield from table(header, map(row, report["cells"]))
 
@@ -178,12 +179,14 @@ def _ratio(value: float | None, sign: str = "×") -> str | None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
-    """Nothing, if there are no rows. Columns are padded, so that it reads unrendered."""
+    """Without its empty columns, and padded so that it reads unrendered. Nothing, if no rows."""
 
     def text(value: Any) -> str:
         return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
 
     if body := [[text(value) for value in row] for row in rows]:
+        filled = [any(cell != "-" for cell in column) for column in zip(*body, strict=True)]
+        header, *body = (list(itertools.compress(line, filled)) for line in (header, *body))
         widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
         lines = [header, ["-" * width for width in widths], *body]
         yield "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

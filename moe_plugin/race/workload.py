@@ -85,7 +85,9 @@ class Workload:
 
     def ours(self, plan: tiles.Plan | None = None, tokens: int = 0) -> Run:
         """Our layer with the rule's tiles, or with `plan` at `tokens`."""
-        tuning = None if plan is None else tiles.dump_tuning([(tokens, tokens, plan)])
+        return self.tuned(None if plan is None else tiles.dump_tuning([(tokens, tokens, plan)]))
+
+    def tuned(self, tuning: str | None) -> Run:
         copies = [dataclasses.replace(experts, tuning=tuning) for experts in self.copies]
         return lambda batch: moe_kernels.fused_moe(
             batch.x, batch.logits, self.routing, copies[batch.copy]

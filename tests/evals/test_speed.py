@@ -64,6 +64,7 @@ def test_all_tests_then_times_and_a_second_run_goes_on(tmp_path):
         "deepgemm",
         "flashinfer-cutlass",
         "monomoe",
+        "gluon",
     }
 
     assert run("--steps", "layers")[1] == report
@@ -91,7 +92,7 @@ def test_peers_that_are_missing_wrong_or_broken_cost_only_their_own_figures(tmp_
     drawn = [(cell["tokens"], cell["routing"]) for cell in report["cells"]]
     assert drawn == [(1, "uniform"), (20, "uniform"), (20, "skewed")]
     for cell in report["cells"]:
-        assert (list(cell["peers_us"]), list(cell["skipped"])) == (["right"], ["missing"])
+        assert (list(cell["peers_us"]), list(cell["skipped"])) == (["right"], ["gluon", "missing"])
         assert list(cell["errors"]) == ["wrong", "broken"]
     assert [row["tried"] > 1 for row in report["sweeps"]] == [True, True]
     assert not list(results.our_failures(report))

@@ -46,7 +46,7 @@ def test_the_target_is_half_the_fastest_peer_or_near_the_floor(ours, floor, expe
 def test_the_tables_hold_losses_and_failures_too(report):
     text = " ".join(tables.markdown(report).split())
     for expected in (
-        "| 1 | 40.0 | 20.0 | monomoe | 9.0 | 0.50× | 0.25 | 1.0 | - |",
+        "| 1 | 40.0 | 20.0 | monomoe | 9.0 | 0.50× | 0.25 | 1.0 |",
         "| fp8_block | ≤ 16 | 1 | 0.50× | 0.25 | 1 |",
         "| made-up | fp8_block | 1.10× | 1.20× | 1 | 1 of 2 |",
         "| m | prefill, tokens/s | 100.0 | 150.0 | 1.50× |",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.config import Experts
-from moe_kernels.gpu.launch import KNOBS, begin, launch
+from moe_kernels.gpu.launch import begin, launch
 from moe_kernels.gpu.operands import Matrices, Weights, layer_of, matrices, row_pointers, weights_of
 from moe_kernels.gpu.prefetch import LINE, prefetch
 from moe_kernels.gpu.quantize import VALUES_PER_WARP, quantize, quantized_like
@@ -29,6 +29,7 @@ from moe_kernels.gpu.routing import (
 )
 
 MAX_TOKENS = tl.constexpr(tiles.DECODE_TOKENS)
+PREFETCHERS = 96  # programs; together they ask for about two microseconds of bandwidth
 PREFETCH_BYTES = tl.constexpr(64 * 1024)  # for each program
 
 
@@ -52,9 +53,7 @@ def list_experts(
     entries = x.new_empty(1 + slots, dtype=torch.int32)
     slot_weights = x.new_empty((slots, MAX_TOKENS.value), dtype=torch.float32)
     values, scale, quantizers = quantized_like(x, experts, warps)
-    prefetchers = (
-        KNOBS["head1"] * 16 if plan.prefetch and tiles.machine_of(x.device).dependent_launch else 0
-    )
+    prefetchers = PREFETCHERS * (plan.prefetch and tiles.machine_of(x.device).dependent_launch)
     launch(
         list_experts_kernel,
         (1 + quantizers + prefetchers,),

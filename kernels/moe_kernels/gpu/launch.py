@@ -15,27 +15,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from moe_kernels import interpreter, tiles
 
-KNOBS = dict(  # noqa: C408
-    stages=4,
-    lead=3,
-    steps=8,
-    ahead=6,
-    programs=0,
-    store=0,
-    head1=6,
-    head2=12,
-    f=16,
-    w1=0,
-    d1=1,
-    r=0,
-    w2=0,
-    d2=3,
-    regs2=128,
-    pw=16,
-    pt=16,
-    blind=4,
-)
-
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
     """Run `kernel`, which also has a parameter `PDL`, on `device`'s current stream."""

@@ -1,8 +1,8 @@
 """A batch's first two launches: route, count and quantize; then sort the pairs by expert.
 
-A pair is one choice of one token, numbered `token * top_k + slot`. The sort is a counting sort over
-chunks of tokens. Integer atomics order the pairs within a chunk, so that order may change between
-runs; no result depends on it, because a product treats all the rows of a tile alike.
+A pair is one choice of one token, numbered `token * top_k + choice`. The sort is a counting sort
+over chunks of tokens. Integer atomics order the pairs within a chunk, so that order may change
+between runs; no result depends on it, because a product treats all the rows of a tile alike.
 """
 
 from typing import NamedTuple
@@ -12,16 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.gpu.launch import KNOBS, begin, launch, next_power_of_two
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import Matrices, layer_of, matrices
-from moe_kernels.gpu.prefetch import LINE, prefetch
 from moe_kernels.gpu.quantize import VALUES_PER_WARP, quantize, quantized_like
 from moe_kernels.gpu.routing import CHOICE_ARGUMENTS, Choices, dense, route_block
 from moe_kernels.gpu.table import new_table, write_table
 
+WARPS = 16  # each routes one token at a time
 MAX_CHUNKS = 128  # every sorting program reads every chunk's counts, so they must stay few
 PAIRS_PER_BLOCK = tl.constexpr(512)
 COUNTS_PER_BLOCK = tl.constexpr(16384)
@@ -37,7 +36,7 @@ class SortedPairs(NamedTuple):
 
 def routing_rounds(tokens: int) -> int:
     """The blocks of tokens that each program routes, one after the other."""
-    return cdiv(tokens, MAX_CHUNKS * KNOBS["pt"])
+    return cdiv(tokens, MAX_CHUNKS * WARPS)
 
 
 def sort_pairs(
@@ -48,22 +47,17 @@ def sort_pairs(
     With `tile_rows`, the sort writes a table of tiles that have so many rows.
     """
     choices, weights, ids = choices.stored()
-    tokens, pairs, warps, block = len(x), ids.numel(), KNOBS["pw"], KNOBS["pt"]
-    chunk = routing_rounds(tokens) * block
+    tokens, pairs = len(x), ids.numel()
+    chunk = routing_rounds(tokens) * WARPS
     chunks, bins = cdiv(tokens, chunk), max(32, next_power_of_two(experts.num_local))
     local, places, order = (x.new_empty(pairs, dtype=torch.int32) for _ in range(3))
     histograms = x.new_empty((chunks, bins), dtype=torch.int32)
     counts = x.new_empty(experts.num_local, dtype=torch.int32)
     table = new_table(x, pairs, experts.num_local, tile_rows) if tile_rows else None
-    values, scale, quantizers = quantized_like(x, experts, warps)
-    prefetchers = 0
-    if tile_rows and KNOBS["blind"] and 1.5 <= pairs / experts.num_global <= 96:
-        prefetchers = min(
-            tiles.machine_of(x.device).sms, experts.num_local * experts.intermediate // 128
-        )
+    values, scale, quantizers = quantized_like(x, experts, WARPS)
     launch(
         prepare_kernel,
-        (chunks + prefetchers + quantizers,),
+        (chunks + quantizers,),
         x.device,
         **choices.arguments(),
         expert_map=dense(experts.expert_map),
@@ -78,14 +72,11 @@ def sort_pairs(
         a13_scale=experts.a13_scale,
         values=values,
         scale=scale,
-        w13=experts.w13 if tile_rows else None,
-        prefetchers=prefetchers,
         LAYER=layer_of(experts),
         BINS=bins,
-        TOKENS=block,
-        VALUES=warps * VALUES_PER_WARP,
-        LINES=KNOBS["blind"] or 4,
-        num_warps=warps,
+        TOKENS=WARPS,
+        VALUES=WARPS * VALUES_PER_WARP,
+        num_warps=WARPS,
     )
     launch(
         sort_kernel,
@@ -102,7 +93,7 @@ def sort_pairs(
         chunk_pairs=chunk * choices.router.top_k,
         BINS=bins,
         TILE_ROWS=tile_rows,
-        num_warps=16,
+        num_warps=WARPS,
     )
     inputs = (x, x_scale) if values is None else (values, scale)
     return inputs, SortedPairs(weights, order, places, counts, table)
@@ -111,7 +102,7 @@ def sort_pairs(
 @triton.jit(
     do_not_specialize=[
         *CHOICE_ARGUMENTS,
-        *("a13_scale", "expert_map", "num_local", "tokens", "chunk", "prefetchers"),
+        *("a13_scale", "expert_map", "num_local", "tokens", "chunk"),
     ]
 )
 def prepare_kernel(
@@ -132,14 +123,11 @@ def prepare_kernel(
     a13_scale: tl.tensor,
     values: tl.tensor,
     scale: tl.tensor,
-    w13: tl.tensor,
-    prefetchers: tl.tensor,
     LAYER: tl.constexpr,
     ROUTER: tl.constexpr,
     BINS: tl.constexpr,
     TOKENS: tl.constexpr,
     VALUES: tl.constexpr,
-    LINES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The first programs each route and count a chunk. The rest quantize `x` meanwhile."""
@@ -169,17 +157,8 @@ def prepare_kernel(
             before = tl.atomic_add(histogram + expert, 1, mine, sem="relaxed", scope="cta")
             tl.store(local + pair, tl.where(mine, expert, -1), inside)
             tl.store(rank + pair, before, mine)
-    elif program < tl.num_programs(0) - prefetchers:
-        if values is not None:
-            quantize(x, a13_scale, values, scale, program - chunks, tokens, LAYER, VALUES)
-    elif w13 is not None and PDL:
-        line = tl.arange(0, 256 * LINES)
-        row = (tl.num_programs(0) - 1 - program) * 256 + line // LINES
-        prefetch(
-            w13
-            + row.to(tl.int64) * LAYER.hidden
-            + tl.minimum(line % LINES * LINE, LAYER.hidden - 1)
-        )
+    elif values is not None:
+        quantize(x, a13_scale, values, scale, program - chunks, tokens, LAYER, VALUES)
 
 
 @triton.jit(do_not_specialize=["num_local", "pairs", "chunk_pairs"])

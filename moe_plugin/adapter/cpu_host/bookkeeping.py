@@ -113,4 +113,5 @@ def _argument(value: Any) -> Any:
 
 @functools.cache
 def _memory(dtype: str) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * ADDRESSES).from_address(FIRST_ADDRESS), dtype)
+    everything = (ctypes.c_char * ADDRESSES).from_address(FIRST_ADDRESS)
+    return np.frombuffer(memoryview(everything), dtype)

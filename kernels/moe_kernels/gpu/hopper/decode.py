@@ -20,20 +20,23 @@ from moe_kernels.config import Experts
 from moe_kernels.gpu.arithmetic import activate, dynamic_scale, scaled
 from moe_kernels.gpu.expert_list import MAX_TOKENS, ExpertList, chose, expert_of
 from moe_kernels.gpu.hopper.operands import GROUP
-from moe_kernels.gpu.launch import KNOBS, begin, launch
+from moe_kernels.gpu.launch import begin, launch
 from moe_kernels.gpu.operands import layer_of
 from moe_kernels.gpu.prefetch import prefetch
 
 THREADS = tl.constexpr(32)  # in a warp
+FEATURES = 16  # in a gate-up program, so that one token's experts occupy every multiprocessor
+GATE_UP_AHEAD, DOWN_AHEAD = 1, 3  # steps that are prefetched into L2
+W2_BYTES = 12 * 2**20  # that are prefetched between the launches: a few microseconds of bandwidth
 
 
 def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) -> None:
     tokens, layer, sms = len(out), layer_of(experts), tiles.machine_of(out.device).sms
     inner = out.new_empty((listed.slots, tokens, layer.intermediate), dtype=torch.float32)
-    features, padded_tokens = KNOBS["f"], max(8, plan.gate_up.tokens)
+    padded_tokens = max(8, plan.gate_up.tokens)
     launch(
         stream_gate_up_kernel,
-        (listed.slots * layer.intermediate // features,),
+        (listed.slots * layer.intermediate // FEATURES,),
         out.device,
         x=listed.x,
         x_scale=listed.x_scale,
@@ -45,12 +48,12 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         tokens=tokens,
         LAYER=layer,
         TOKENS=padded_tokens,
-        FEATURES=features,
-        AHEAD=KNOBS["d1"],
-        W2_SLOTS=round(KNOBS["head2"] * 2**20 / (layer.hidden * layer.intermediate)),
-        num_warps=KNOBS["w1"] or (8 if layer.hidden > 4096 else 4),
+        FEATURES=FEATURES,
+        AHEAD=GATE_UP_AHEAD,
+        W2_SLOTS=round(W2_BYTES / (layer.hidden * layer.intermediate)),
+        num_warps=8 if layer.hidden > 4096 else 4,
     )
-    rows = KNOBS["r"] or (16 if layer.hidden <= 16 * sms else 32)
+    rows = 16 if layer.hidden <= 16 * sms else 32
     launch(
         stream_down_kernel,
         (layer.hidden // rows,),
@@ -67,9 +70,9 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         LAYER=layer,
         TOKENS=padded_tokens,
         ROWS=rows,
-        AHEAD=KNOBS["d2"],
-        num_warps=KNOBS["w2"] or (16 if layer.hidden // rows <= sms else 8),
-        maxnreg=KNOBS["regs2"],
+        AHEAD=DOWN_AHEAD,
+        num_warps=16 if layer.hidden // rows <= sms else 8,
+        maxnreg=128,  # so that 16 warps fit on a multiprocessor
     )
 
 

@@ -27,12 +27,16 @@ from moe_kernels.gpu.hopper import queue, ring
 from moe_kernels.gpu.hopper.operands import GROUP
 from moe_kernels.gpu.hopper.queue import SLOTS, Item, Mailbox
 from moe_kernels.gpu.hopper.ring import SIDE_ROWS, Operands, Ring
-from moe_kernels.gpu.launch import KNOBS, begin, launch
+from moe_kernels.gpu.launch import begin, launch
 from moe_kernels.gpu.operands import layer_of
 from moe_kernels.gpu.schedule import BAND
 from moe_kernels.gpu.sort import SortedPairs
 
 TILE_ROWS = 2 * SIDE_ROWS.value
+STAGES = 4  # as many as shared memory holds
+DOWN_STEPS = 8  # in an item, if its strips allow: with fewer, drawing the next would take as long
+LEAD_ROUNDS = 3  # of gate-up items that every program takes before the first down item
+NOTICE = 6  # steps, which is about the time that drawing an item takes
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Work(Constant):
         gate_up_parts: One for each group of features.
         down_parts: Each is `span` pairs of strips of `w2`.
         lead: The tiles by which the gate-up items run ahead of the down items.
+        notice: The steps that the loaders have left when they ask for the next item.
     """
 
     top_k: int
@@ -51,8 +56,7 @@ class Work(Constant):
     span: int
     lead: int
     stages: int
-    ahead: int
-    store: int
+    notice: int
 
 
 class Results(NamedTuple):
@@ -73,22 +77,13 @@ def grouped_mlp(
     order, top_k = pairs.order, pairs.weights.shape[1]
     programs, groups = tiles.machine_of(x.device).sms, experts.intermediate // GROUP.value
     pairs_of_strips = experts.hidden // (2 * GROUP.value)
-    most = max(1, KNOBS["steps"] // groups)
+    most = max(1, DOWN_STEPS // groups)
     span = max(count for count in range(1, most + 1) if pairs_of_strips % count == 0)
-    lead = max(BAND.value, cdiv(KNOBS["lead"] * programs, groups))
-    work = Work(
-        top_k,
-        groups,
-        pairs_of_strips // span,
-        span,
-        lead,
-        KNOBS["stages"],
-        KNOBS["ahead"],
-        KNOBS["store"],
-    )
+    lead = max(BAND.value, cdiv(LEAD_ROUNDS * programs, groups))
+    work = Work(top_k, groups, pairs_of_strips // span, span, lead, STAGES, NOTICE)
     launch(
         grouped_mlp_kernel,
-        (KNOBS["programs"] or programs,),
+        (programs,),
         x.device,
         x=x,
         x_scale=x_scale,
@@ -197,7 +192,7 @@ def _load_item(
     rows, any_rows = mail.rows.index(number % SLOTS * 2 + side), item.count > side * SIDE_ROWS
     for index in range(STEPS):
         if side == 0:
-            mbarrier.arrive(mail.wanted.index(0), pred=index == max(STEPS - WORK.ahead, 0))
+            mbarrier.arrive(mail.wanted.index(0), pred=index == max(STEPS - WORK.notice, 0))
         at = strip + index // GROUPS * 2
         ring.fill(stages, step + index, side, operands, rows, any_rows, at, index % GROUPS, GROUPS)
     return step + STEPS
@@ -228,8 +223,8 @@ def _multiplier(
             for index in range(WORK.span):
                 left, right = ring.multiply(stages, step + index * INNER, side, INNER)
                 column = ((item.part - WORK.gate_up_parts) * WORK.span + index) * 2 * GROUP
-                _store_outputs(left, results, first, count, column, LAYER, WORK.store)
-                _store_outputs(right, results, first, count, column + GROUP, LAYER, WORK.store)
+                _store_outputs(left, results, first, count, column, LAYER)
+                _store_outputs(right, results, first, count, column + GROUP, LAYER)
         queue.finish(mail, number)
         step += steps
         number += 1
@@ -262,7 +257,6 @@ def _store_outputs(
     count: gl.tensor,
     column: gl.tensor,
     LAYER: gl.constexpr,
-    KNOB_STORE: gl.constexpr,
 ) -> None:
     # The same registers, renumbered so that a thread's eight neighbouring columns are in a row.
     BY_QUAD: gl.constexpr = gl.DistributedLinearLayout(
@@ -273,10 +267,7 @@ def _store_outputs(
         shape=[SIDE_ROWS, GROUP],
     )
     values = swizzle_columns(total.to(results.outputs.dtype.element_ty))
-    if KNOB_STORE == 0:
-        values = gl.convert_layout(values, BY_QUAD, assert_trivial=True)
-    else:
-        values = gl.convert_layout(values, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    values = gl.convert_layout(values, BY_QUAD, assert_trivial=True)
     _store_rows(values, results.outputs + column, first, count, LAYER.hidden)
 
 
