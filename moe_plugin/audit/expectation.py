@@ -16,7 +16,7 @@ OMITS_FACTOR = ("MiMoV2MoE",)
 # Models in which topk_method="greedy" means that the groups play no part.
 GREEDY_IGNORES_GROUPS = ("deepseek_v2",)
 # Models that score with a sigmoid, for which vLLM assumes softmax if the config does not say.
-SIGMOID_BY_DEFAULT = ("deepseek_v3",)
+SIGMOID_BY_DEFAULT = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2")
 # Decoder layers that, in float16, keep the residual stream divided by the factor.
 DEEPSEEK_DECODER = "DeepseekV2DecoderLayer.forward"
 PANGU_DECODER = "OpenPanguDecoderLayer.forward"

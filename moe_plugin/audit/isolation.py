@@ -53,6 +53,7 @@ def isolated(
         override_forward_context(context),
         patched(router, capture_fn=None, _routing_replay_out=None),
         patched(site.layer, routing_sink=None),
+        *_own_shared_output(site),
         *_without_load_balancing(site),
         *_without_other_ranks(site, tokens),
         *_own_workspace(device),
@@ -75,6 +76,12 @@ def local_experts(site: Site) -> Tensor:
 def _first_replica(site: Site) -> int:
     moe = site.runner.moe_config
     return 0 if site.runner.router.eplb_state is None else moe.ep_rank * moe.num_local_experts
+
+
+def _own_shared_output(site: Site) -> Iterator[Any]:
+    """A probe that fails half way would leave its result there, and the next forward asserts."""
+    if (shared := site.runner.shared_experts) is not None:
+        yield patched(shared, _output=[None] * len(shared._output))
 
 
 def _without_load_balancing(site: Site) -> Iterator[Any]:
@@ -109,7 +116,8 @@ def _without_other_ranks(site: Site, tokens: int) -> Iterator[Any]:
 def _own_workspace(device: torch.device) -> Iterator[Any]:
     """Until vLLM has sized and locked its workspace, whatever we grew it by would stay."""
     if workspace._manager is None or not workspace._manager.is_locked():
-        yield patched(workspace, _manager=workspace.WorkspaceManager(device))
+        lanes = workspace._workspace_lane.get() + 1  # a draft model loads in a later one
+        yield patched(workspace, _manager=workspace.WorkspaceManager(device, num_lanes=lanes))
 
 
 class _Alone:

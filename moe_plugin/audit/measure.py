@@ -19,7 +19,7 @@ from moe_plugin.audit.expectation import Expectation, declared_routing
 from moe_plugin.audit.fit import Fit, fit, same
 from moe_plugin.audit.isolation import isolated, local_experts
 from moe_plugin.audit.passes import BareLayer, Block, Trace
-from moe_plugin.audit.site import Site, Unmeasurable
+from moe_plugin.audit.site import Broken, Site, Unmeasurable
 from moe_plugin.log import logger, summary
 
 DECODE_TOKENS = 3
@@ -82,7 +82,7 @@ def _unmeasurable_on_error() -> Iterator[None]:
     """A model that cannot run outside a real forward pass is unmeasured, not wrong."""
     try:
         yield
-    except Unmeasurable:
+    except (Broken, Unmeasurable):
         raise
     except Exception as error:
         logger.debug("moe-plugin: a probe failed", exc_info=True)
@@ -127,7 +127,11 @@ def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
     trace = block.trace(lambda logits: _logits(site, expected, logits))
     unit, router_disagrees = baseline(site, trace, expected)
     if not (unit.isfinite().all() and trace.routed.isfinite().all()):
-        raise Unmeasurable("its experts' output is not finite")
+        # float16 may overflow on the probe's input alone, and the batched layout has unused rows.
+        moe = site.runner.moe_config
+        doubtful = moe.in_dtype == torch.float16 or moe.use_batched_activation_format
+        fault = Broken if site.has_real_weights and not doubtful else Unmeasurable
+        raise fault("its experts' output is not finite")
     if unit.abs().max() < 4 * torch.finfo(trace.routed.dtype).tiny:
         raise Unmeasurable("its experts' output on this rank is zero, as with dummy weights")
     inner = fit(trace.routed, unit[: len(trace.routed)])
@@ -151,6 +155,8 @@ def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
 
 
 def _logits(site: Site, expected: Expectation, real: Tensor) -> Tensor:
+    if site.has_real_weights and real.isnan().any():
+        raise Broken("its gate gives NaN")
     if expected.routing is None:
         return real  # a model's own router may keep anything in them
     routing, rival = _on_cpu(expected.routing), _on_cpu(declared_routing(site))

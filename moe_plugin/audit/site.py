@@ -10,6 +10,10 @@ class Unmeasurable(Exception):
     """The probes cannot tell what this layer does. The message says why."""
 
 
+class Broken(Exception):
+    """The layer cannot be right, whatever its factor. The message says why."""
+
+
 @dataclass(frozen=True)
 class Site:
     runner: Any
@@ -32,6 +36,10 @@ class Site:
     def kernel(self) -> Any:
         """The experts object of a method that uses vLLM's kernel interface, else None."""
         return getattr(self.method.moe_kernel, "fused_experts", None)
+
+    @property
+    def has_real_weights(self) -> bool:
+        return self.vllm_config.load_config.load_format != "dummy"
 
     @property
     def config(self) -> Any:

@@ -14,7 +14,7 @@ from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import BATCH_TOKENS, DECODE_TOKENS, Measurement, measure
 from moe_plugin.audit.repairs import repair
 from moe_plugin.audit.report import Finding, Verdict
-from moe_plugin.audit.site import Site, Unmeasurable
+from moe_plugin.audit.site import Broken, Site, Unmeasurable
 
 MOST_REPAIRS = 3  # the choice of experts, the model's factor, the kernel's
 USE_BFLOAT16 = "Serve with --dtype bfloat16."
@@ -42,6 +42,7 @@ def audit(
     half_precision = float16_fault(site, expected)
     measured, mended = None, list(earlier_repairs)
     try:
+        _check_parameters(site)
         measured = _worst(site, expected, sizes)
         while may_repair and not _right(expected, measured) and len(mended) < MOST_REPAIRS:
             fault = repair(site, expected, measured)
@@ -49,6 +50,8 @@ def audit(
                 break
             mended.append(fault)
             measured = _worst(site, expected, sizes)
+    except Broken as reason:
+        return Finding("refused", expected.factor, detail=f"{reason}.")
     except Unmeasurable as reason:
         if measured is None and not half_precision:
             return Finding("unverified", expected.factor, detail=str(reason))
@@ -63,6 +66,21 @@ def audit(
     if doubt := _doubt(site, expected, measured):
         return Finding("unverified", expected.factor, factor, doubt)
     return Finding("refused", expected.factor, factor, _cause(site, expected, measured))
+
+
+def _check_parameters(site: Site) -> None:
+    """The probes replace the gate's logits, so they would not notice a broken gate or bias.
+
+    The experts' own tensors are left to the probes: they are large, and may hold padding.
+    """
+    if not site.has_real_weights:
+        return
+    bias = getattr(site.runner.router, "e_score_correction_bias", None)
+    of_experts = {id(tensor) for tensor in site.layer.parameters()} - {id(bias)}
+    for name, tensor in site.block.named_parameters():
+        plain = tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta
+        if plain and id(tensor) not in of_experts and (bad := int((~tensor.isfinite()).sum())):
+            raise Broken(f"{bad} of the {tensor.numel()} values of its {name} are not finite")
 
 
 def _worst(site: Site, expected: Expectation, sizes: Sequence[int]) -> Measurement:

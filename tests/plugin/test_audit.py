@@ -220,6 +220,59 @@ def test_experts_that_give_nothing_are_unverified(toy):
     assert "zero" in finding.detail
 
 
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("bias", "3 of the 16 values of its bias are not finite"),
+        ("gate.weight", "of its gate.weight are not finite"),
+        ("shared.weight", "of its shared.weight are not finite"),
+        ("experts.routed_experts.w2_weight", "its experts' output is not finite"),
+    ],
+)
+def test_weights_that_are_not_finite_are_refused(toy, mode, name, said):
+    block = toy.build(**IN_ROUTER)
+    toy.load(block)
+    block.get_parameter(name)[..., :3] = torch.nan
+    finding = audit(toy.site(block))
+    assert finding.verdict == "refused"
+    assert said in finding.detail
+
+
+def test_a_gate_that_gives_nan_from_finite_weights_is_refused(toy, monkeypatch):
+    block = toy.build(**IN_ROUTER)
+    scale_result(monkeypatch, block.gate, "forward", torch.nan)
+    with pytest.raises(Refusal, match="its gate gives NaN"):
+        toy.load(block)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "kimi_k2"])
+def test_deepseeks_relatives_score_with_a_sigmoid_unless_they_say(toy, mode, model_type):
+    block = toy.build(config={"model_type": model_type}, bias=True)
+    assert toy.load(block)["verdict"] == "repaired"
+    assert toy.error(block, scoring_func="sigmoid") < 0.02
+
+
+def test_a_failed_probe_leaves_the_shared_experts_ready(toy, monkeypatch):
+    block = toy.build(**IN_ROUTER)
+    with monkeypatch.context() as broken:
+        broken.setattr(moe_kernels, "fused_moe", None)
+        assert toy.load(block)["verdict"] == "unverified"
+    assert toy.error(block, scoring_func="sigmoid", routed_scaling_factor=2.5) < 0.02
+
+
+def test_the_probes_workspace_has_a_draft_models_lane(toy, monkeypatch):
+    def with_workspace(*arguments, real=moe_kernels.fused_moe, **options):
+        workspace.current_workspace_manager().get_persistent("scratch", (1,), torch.float32)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(moe_kernels, "fused_moe", with_workspace)
+    first = workspace._workspace_lane.set(1)
+    try:
+        assert toy.load(toy.build(**IN_ROUTER))["verdict"] == "ok"
+    finally:
+        workspace._workspace_lane.reset(first)
+
+
 def test_a_null_factor_is_one(toy, mode):
     block = toy.build(None, **IN_RUNNER | {"routed_scaling_factor": None})
     assert toy.load(block)["verdict"] == "ok"
