@@ -14,7 +14,7 @@ from evals.sides import Running, Side, Started, confirm
 from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.settings import SettingsError
 
-PASSED, FAILED, ERROR, INTERRUPTED = 0, 1, 2, 130
+PASSED, FAILED, ERROR, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
 OUR_FLAGS = ("--host", "--port", "--uds", "--model")
 
 
@@ -24,7 +24,8 @@ def make_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
         usage="%(prog)s [MODEL] [options] [vLLM's arguments]",
         description=description,
         epilog=f"MODEL defaults to {DEFAULT_MODEL}. Other arguments go to both servers. "
-        f"Exit codes: {PASSED} passed, {FAILED} failed, {ERROR} error, {INTERRUPTED} interrupted.",
+        f"Exit codes: {PASSED} passed, {FAILED} failed, {ERROR} error, "
+        f"{INCONCLUSIVE} inconclusive, {INTERRUPTED} interrupted.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("servers").add_argument
@@ -90,10 +91,13 @@ def make_sides(options: argparse.Namespace) -> tuple[Side, Side]:
     )
 
 
-def exit_code(passes: Callable[[], bool]) -> int:
-    """Only a verdict gives `FAILED`, although Python's own code for a crash is the same."""
+def exit_code(passes: Callable[[], bool | None]) -> int:
+    """Only a verdict gives `FAILED`, although Python's own code for a crash is the same.
+
+    `passes` returns None if it could not tell.
+    """
     try:
-        return PASSED if passes() else FAILED
+        return {True: PASSED, False: FAILED, None: INCONCLUSIVE}[passes()]
     except KeyboardInterrupt:
         say("interrupted. Finished halves are kept: run the same command to go on.")
         return INTERRUPTED

@@ -9,7 +9,7 @@ from pathlib import Path
 from evals.command import exit_code, make_parser, make_sides, parse, positive
 from evals.fingerprint import digest
 from evals.gsm8k.problems import SHOTS, load_problems
-from evals.gsm8k.report import pair, report
+from evals.gsm8k.report import pair, passes, report
 from evals.halves import measure_half
 
 
@@ -24,7 +24,7 @@ def main(words: Sequence[str] | None = None) -> int:
     return exit_code(lambda: _compare(options))
 
 
-def _compare(options: argparse.Namespace) -> bool:
+def _compare(options: argparse.Namespace) -> bool | None:
     problems = load_problems(options.data, options.limit)
     sides = make_sides(options)
 
@@ -35,7 +35,7 @@ def _compare(options: argparse.Namespace) -> bool:
     measure = functools.partial(solve, problems=problems, timeout=options.timeout, **limits)
     off, on = (measure_half(side, work, measure, options.output, options.fresh) for side in sides)
     print(report(off, on))
-    return not pair(off, on).dropped
+    return passes(pair(off, on))
 
 
 if __name__ == "__main__":

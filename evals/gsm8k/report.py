@@ -12,6 +12,13 @@ def pair(off: Half, on: Half, name: str = GATED) -> Paired:
     return Paired.of([row[name] for row in off.results], [row[name] for row in on.results])
 
 
+def passes(paired: Paired) -> bool | None:
+    """None if these problems could not have shown a drop."""
+    if paired.dropped:
+        return False
+    return None if paired.detectable_drop() is None else True
+
+
 def report(off: Half, on: Half) -> str:
     gated = pair(off, on)
     same = sum(a["reply"] == b["reply"] for a, b in zip(off.results, on.results, strict=True))
@@ -48,5 +55,5 @@ def _verdict(paired: Paired) -> str:
     test = f"exact one-sided McNemar test, p = {paired.p_value:.2g}, limit {ALPHA}"
     if paired.dropped:
         return f"FAILED: {GATED} fell by {paired.off - paired.on:.3f} ({test})."
-    word = "INCONCLUSIVE" if paired.detectable_drop() is None else "PASSED"
+    word = "PASSED" if passes(paired) else "INCONCLUSIVE"
     return f"{word}: no significant drop in {GATED} ({test})."

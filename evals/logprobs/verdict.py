@@ -41,7 +41,7 @@ def compare(off: Served, on: Served, oracle: list[float] | None, tolerance: floa
     against_oracle = []
     if oracle is not None:
         stock = Row("off against transformers", _errors(off["prefill"], oracle))
-        allowed = ORACLE_RATIO * stock.mean + ROUNDING
+        allowed = min(tolerance, ORACLE_RATIO * stock.mean + ROUNDING)
         ours = Row("on against transformers", _errors(on["prefill"], oracle), allowed)
         against_oracle = [stock, ours]
         if ORACLE_RATIO * ours.mean + ROUNDING < stock.mean:

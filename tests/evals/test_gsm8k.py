@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from evals import fingerprint, halves, sides
-from evals.command import ERROR, FAILED, INTERRUPTED, PASSED
+from evals.command import ERROR, FAILED, INCONCLUSIVE, INTERRUPTED, PASSED
 from evals.gsm8k.__main__ import main
 
 COUNT = 12
@@ -149,7 +149,7 @@ def test_fails_on_a_drop(by_url, on):
 def test_says_when_it_could_not_have_failed(by_url, on):
     on.wrong = set(range(COUNT))
     code, output = by_url("--limit", 3)
-    assert (code, len(on.prompts)) == (PASSED, 3)
+    assert (code, len(on.prompts)) == (INCONCLUSIVE, 3)
     assert "INCONCLUSIVE" in output
 
 

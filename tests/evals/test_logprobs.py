@@ -87,7 +87,8 @@ def served(prefill=0.0, decode=0.0):
         (served(), served(decode=0.01), True, ["on, decode against prefill"]),
         (served(0.5), served(), True, []),  # a repair
         (served(0.5), served(), False, ["on against off"]),
-        (served(0.5), served(-0.5), True, ["on against off"]),
+        (served(0.5), served(-0.5), True, ["on against off", "on against transformers"]),
+        (served(0.21), served(0.21), True, ["on against transformers"]),
         (served(), served(math.nan), False, ["on against off"]),
     ],
 )
