@@ -85,6 +85,18 @@ FAULTS = {
         "index = group * LAYER.group // X_GROUP",
         "index = (group + 1) % GROUPS * LAYER.group // X_GROUP",
     ),
+    "a CPU tile drops its earlier columns": (
+        "kernels/moe_kernels/cpu/tile.py",
+        "tests/kernels/test_native.py",
+        "builder.select(is_first, value, total)",
+        "value",
+    ),
+    "cached CPU variants share a name": (
+        "kernels/moe_kernels/cpu/native.py",
+        "tests/kernels/test_native.py::test_the_cache_keeps_formats_apart_and_may_be_damaged",
+        "repr((variant, cpu))",
+        "repr(cpu)",
+    ),
     "the audit passes any factor": (
         "moe_plugin/audit/verdict.py",
         "tests/plugin/test_audit.py",
@@ -120,7 +132,7 @@ def main():
     survivors = 0
     with tempfile.TemporaryDirectory() as name:
         copy = Path(name)
-        for folder in ("kernels", "moe_plugin", "tests"):
+        for folder in ("evals", "kernels", "moe_plugin", "tests"):
             shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.pyc"))
         shutil.copy(ROOT / "pyproject.toml", copy)
         for fault in sys.argv[1:] or FAULTS:

@@ -26,7 +26,6 @@ MULTI_NODE_FLAGS = (
 
 
 def serve(arguments: list[str]) -> NoReturn:
-    settings.validate()
     cpu_build = "cpu" in version("vllm")  # which has its own kernels
     if not (os.environ.get("MOE_PLUGIN_CPU") or cpu_build or _has_gpu()):
         print(
@@ -35,6 +34,7 @@ def serve(arguments: list[str]) -> NoReturn:
             file=sys.stderr,
         )
         os.environ["MOE_PLUGIN_CPU"] = "1"
+    settings.validate()
     command = vllm_command(arguments)
     settings.set_defaults(environment(arguments))
     os.environ["VLLM_PLUGINS"] = plugin_list()

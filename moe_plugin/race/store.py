@@ -141,8 +141,9 @@ def _parse(content: Any, layer: Layer, device: torch.device) -> Tuned:
     if not isinstance(content["ours_faster"], bool):
         raise ValueError(f"ours_faster is {content['ours_faster']!r}")
     tuning = None if content["tuning"] is None else json.dumps(content["tuning"])
-    for _, last, _ in tiles.load_tuning(tuning) if tuning else ():
-        tiles.choose(_problem(layer), last, tiles.machine_of(device), tuning)  # raises if unfit
+    for entry in tiles.load_tuning(tuning) if tuning else ():
+        alone = tiles.dump_tuning([entry])  # or an earlier range that overlaps it would answer
+        tiles.choose(_problem(layer), entry[1], tiles.machine_of(device), alone)  # raises if unfit
     return Tuned(tuning, ranges, content["ours_faster"])
 
 

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader import get_model
 import moe_kernels
 from moe_plugin import settings
 from moe_plugin.adapter.layers import choice, routers
+from moe_plugin.adapter.layers.device import trial
 from moe_plugin.audit import trigger
 from moe_plugin.commands.check import build
 from moe_plugin.race import store
@@ -153,6 +154,36 @@ def test_on_a_gpu_only_block_fp8_on_hopper_is_ours(tmp_path, monkeypatch, capabi
     source = make_checkpoint(tmp_path / "source", "qwen3_moe")
     report, _ = reports(load_model(quantize_checkpoint(source, tmp_path, scheme)[0]))
     assert (report["experts"] == "moe-plugin") == ours
+
+
+def test_weights_that_another_process_converted_keep_vllms_experts(toy, monkeypatch):
+    monkeypatch.setattr(toy.vllm_config.load_config, "load_format", "ipc_cache")
+    report = toy.load(toy.build(1.0))
+    assert report["experts"] == "CPUUnquantizedExperts"
+    assert "ipc_cache" in report["experts_reason"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "chosen"),
+    [
+        ({}, None),
+        ({"VLLM_USE_DEEP_GEMM": "1"}, "VLLM_USE_DEEP_GEMM"),
+        ({"VLLM_USE_DEEP_GEMM": "1", "VLLM_MOE_USE_DEEP_GEMM": "0"}, None),
+    ],
+)
+def test_the_users_choice_of_deep_gemm_is_seen(variables, chosen, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert choice._asks_for_deep_gemm() == chosen
+
+
+def test_a_device_fault_in_a_trial_stops_the_start(monkeypatch):
+    def fault(*_):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(torch.cpu, "synchronize", fault)
+    with pytest.raises(RuntimeError, match=r"faulted in the trial of our routing.*illegal memory"):
+        trial("routing kernel", fault)
 
 
 @pytest.mark.usefixtures("fresh_trials")

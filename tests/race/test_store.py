@@ -64,6 +64,7 @@ def unfit_tiles():
         ({"layer": {}}, "layer"),
         ({"tuning": [{"tokens": 1}]}, "damaged"),
         ({"tuning": unfit_tiles()}, "cannot run"),
+        ({"tuning": [json.loads(TUNING)[0] | {"tokens": [50, 99]}, *unfit_tiles()]}, "cannot run"),
         ({"vllm_triton_faster": [[9, 1]]}, "damaged"),
         ({"ours_faster": "yes"}, "damaged"),
         (b'{"format_version": 1, "gp', "damaged"),
@@ -97,3 +98,11 @@ def test_the_folder_follows_vllms_cache(monkeypatch, tmp_path):
     assert store.folder() == tmp_path / "vllm" / "moe_plugin"
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "elsewhere"))
     assert store.folder() == tmp_path / "elsewhere" / "moe_plugin"
+
+
+def test_a_file_of_the_first_release_still_opens():
+    path = store.save(TUNED, **LAYER)
+    content = json.loads(path.read_text())
+    del content["tuning"][0]["specialized"]
+    path.write_text(json.dumps(content))
+    assert tiles.load_tuning(store.lookup(**LAYER).tuning) == tiles.load_tuning(TUNING)

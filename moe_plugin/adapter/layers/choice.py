@@ -20,6 +20,8 @@ from moe_plugin.adapter.layers.routers import RoutingKind, routing_of
 from moe_plugin.race import store
 
 ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
+# These loaders take weights from another process, which may not have had the plugin.
+CONVERTED_ELSEWHERE = ("ipc_cache", "model_share", "modelexpress")
 CPU_TRIAL_TOKENS = 20  # past the paths for few tokens; on a CPU no variant follows the batch's size
 CPU_TRIAL_EXPERTS = 2  # held on a CPU, where drawing a whole layer's weights would slow the start
 
@@ -58,6 +60,10 @@ def choose_experts(layer: Any, method: Any) -> Choice:
         return Choice(False, "MOE_PLUGIN_MODE=audit")
     if moe.moe_backend != "auto":
         return Choice(False, f"--moe-backend {moe.moe_backend} was given")
+    if weight_format == "fp8_block" and (variable := _asks_for_deep_gemm()):
+        return Choice(False, f"{variable} is set")
+    if (loader := get_current_vllm_config().load_config.load_format) in CONVERTED_ELSEWHERE:
+        return Choice(False, f"--load-format {loader} gives weights laid out for vLLM's experts")
     if weight_format is None:
         return Choice(False, "our kernels do not compute this weight format")
     if feature := _missing_feature(layer, method):
@@ -98,6 +104,14 @@ def numerics(block_scaled: bool) -> dict[str, Any]:
 def arrives_in_fp8(moe: Any, block_scaled: bool) -> bool:
     """We quantize in a launch we make anyway, unless FP8 can halve what ranks exchange."""
     return block_scaled and moe.moe_parallel_config.use_all2all_kernels
+
+
+def _asks_for_deep_gemm() -> str | None:
+    """The variable by which the user chose DeepGEMM's experts, as vLLM's oracle reads the two."""
+    names = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
+    if not all(getattr(envs, name) for name in names):
+        return None
+    return next(filter(envs.is_set, names), None)
 
 
 def _missing_feature(layer: Any, method: Any) -> str | None:

@@ -32,6 +32,18 @@ def trial(what: str, verify: Callable[[torch.device], None]) -> str | None:
         with device, set_default_torch_dtype(torch.float32):
             verify(device)
     except Exception as error:
+        _stop_if_faulted(what, device)
         logger.warning("moe-plugin: our %s failed here; vLLM's will serve", what, exc_info=True)
         return f"our {what} failed on this device: {summary(error)}"
     return None
+
+
+def _stop_if_faulted(what: str, device: torch.device) -> None:
+    """After a fault every later call on the GPU fails, so vLLM's kernels could not serve either."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"moe-plugin: the device faulted in the trial of our {what} ({summary(error)}). "
+            "MOE_PLUGIN_MODE=audit starts with vLLM's kernels."
+        ) from error
