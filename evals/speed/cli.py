@@ -7,7 +7,7 @@ modes:
   serve     `vllm serve` with the plugin on and off; on a CPU, Granite beside transformers
   all       the GPU tests and every measurement; run it again to go on where it stopped
   inspect   count what the compiled GPU kernels are made of, with no GPU
-  render    put the results in --out into docs/performance.md
+  render    put the results in --out into docs/performance.md, or a CPU's into cpu-performance.md
 
 exit codes: 0 done; 1 done, but something of ours failed; 2 could not run; 3 out of time
 """
@@ -45,6 +45,7 @@ MODES = ("layers", "serve", "all", "inspect", "render")
 STEPS = ("tests", "layers", "sweep", "tune", "serve")
 TESTS = [bootstrap.ROOT / "tests" / name for name in ("kernels", "gpu")]
 DOCS = bootstrap.ROOT / "docs" / "performance.md"
+CPU_DOCS = DOCS.with_name("cpu-performance.md")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -199,10 +200,12 @@ def render(path: Path | None) -> int:
     if path is None:
         raise EvalError("render needs the results, as --out FILE")
     try:
-        tables.update_docs(DOCS, json.loads(path.read_bytes()))
+        report = json.loads(path.read_bytes())
+        page = CPU_DOCS if report["gpu"].startswith(results.CPU) else DOCS
+        tables.update_docs(page, report, path.stem)
     except (ValueError, LookupError, TypeError) as error:
         raise EvalError(f"{path} is not a results file: {error!r}") from error
-    print(f"Updated {DOCS}")
+    print(f"Updated {page}")
     return 0
 
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from evals.errors import EvalError
-from evals.speed.results import NO_GPU, Report, fastest_peer, our_failures, score, speed_up
+from evals.speed.results import CPU, NO_GPU, Report, fastest_peer, our_failures, score, speed_up
 from evals.speed.serving import STARTS
 from moe_kernels.tiles import DECODE_TOKENS
 from moe_plugin.race.journal import Result
 
-SECTION = re.compile(r"(<!-- results -->\n).*(<!-- /results -->)", re.DOTALL)
 RULE_SLACK = 1.1
 MONOMOE_NOTE = (
     "ptxas 13.0 warns that it serializes `monomoe`'s matrix instructions, which may understate it."
@@ -27,15 +26,21 @@ def markdown(report: Report) -> str:
     return "\n\n".join(block for part in parts for block in part(report))
 
 
-def update_docs(page: Path, report: Report) -> None:
+def update_docs(page: Path, report: Report, name: str = "results") -> None:
+    """Fill in the section between `<!-- results -->` marks, or for a CPU those that say `name`."""
     if report["gpu"] == NO_GPU:
         raise EvalError("these results were not measured on a GPU, so they stay out of the docs")
-    parts = (_summary, _serving, _sweeps, _absent, _cells)
+    name = name if report["gpu"].startswith(CPU) else "results"
+    parts = (_summary, _serving, _cpu_serving, _sweeps, _absent, _cells)
     text = "\n\n".join(block for part in parts for block in part(report))
-    content, found = SECTION.subn(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
+    content, found = section(name).subn(lambda m: f"{m[1]}{text}\n{m[2]}", page.read_text())
     if not found:
-        raise EvalError(f"{page} has no results section")
+        raise EvalError(f"{page} has no {name} section")
     page.write_text(content)
+
+
+def section(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(<!-- {re.escape(name)} -->\n).*(<!-- /{re.escape(name)} -->)", re.DOTALL)
 
 
 def _summary(report: Report) -> Iterator[str]:

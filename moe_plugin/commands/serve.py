@@ -29,8 +29,7 @@ def serve(arguments: list[str]) -> NoReturn:
     cpu_build = "cpu" in version("vllm")  # which has its own kernels
     if not (os.environ.get("MOE_PLUGIN_CPU") or cpu_build or _has_gpu()):
         print(
-            "moe-plugin: no GPU found, so this is the CPU host. It is slow, and meant for trying "
-            "things out. MOE_PLUGIN_CPU=0 turns it off.",
+            "moe-plugin: no GPU found, so this is the CPU host. MOE_PLUGIN_CPU=0 turns it off.",
             file=sys.stderr,
         )
         os.environ["MOE_PLUGIN_CPU"] = "1"

@@ -66,7 +66,17 @@ def test_render_replaces_only_the_results_section(report, tmp_path, monkeypatch)
     for _ in range(2):
         assert cli.main(["render", "--out", str(tmp_path / "speed.json")]) == 0
     assert page.read_text().count("Made-up GPU") == 1
-    assert tables.SECTION.sub("", page.read_text()) == tables.SECTION.sub("", before)
+    section = tables.section("results")
+    assert section.sub("", page.read_text()) == section.sub("", before)
+
+
+def test_cpu_figures_go_only_to_their_own_section(report, tmp_path):
+    page, on_cpu = tmp_path / "page.md", report | {"gpu": f"{results.CPU}Made-up"}
+    page.write_text("<!-- results -->\n<!-- /results -->\n<!-- mine -->\n<!-- /mine -->\n")
+    tables.update_docs(page, on_cpu, "mine")
+    assert page.read_text().startswith("<!-- results -->\n<!-- /results -->\n<!-- mine -->\n**CPU")
+    with pytest.raises(EvalError, match="no other section"):
+        tables.update_docs(page, on_cpu, "other")
 
 
 def test_toy_figures_never_reach_the_docs(report, tmp_path):
