@@ -1,4 +1,4 @@
-"""What a layer should compute, and what we know of particular models."""
+"""What a layer should compute."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,16 +10,12 @@ from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing
 from moe_plugin.adapter.layers.routers import beyond_routing, routing_of
 from moe_plugin.audit.factor import KEYS, configured_factor
 from moe_plugin.audit.site import Site
-
-# Blocks that never hand the factor to their layer, although transformers applies it.
-OMITS_FACTOR = ("MiMoV2MoE",)
-# Models in which topk_method="greedy" means that the groups play no part.
-GREEDY_IGNORES_GROUPS = ("deepseek_v2",)
-# Models that score with a sigmoid, for which vLLM assumes softmax if the config does not say.
-SIGMOID_BY_DEFAULT = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2")
-# Decoder layers that, in float16, keep the residual stream divided by the factor.
-DEEPSEEK_DECODER = "DeepseekV2DecoderLayer.forward"
-PANGU_DECODER = "OpenPanguDecoderLayer.forward"
+from moe_plugin.quirks import (
+    DEEPSEEK_DECODER,
+    GREEDY_IGNORES_GROUPS,
+    PANGU_DECODER,
+    SIGMOID_BY_DEFAULT,
+)
 
 
 @dataclass(frozen=True)

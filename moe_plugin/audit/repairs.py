@@ -3,10 +3,11 @@
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.routers import PluginRouter
 from moe_plugin.audit.baseline import groups_for_kernel
-from moe_plugin.audit.expectation import OMITS_FACTOR, Expectation, given_factor
+from moe_plugin.audit.expectation import Expectation, given_factor
 from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import Measurement
 from moe_plugin.audit.site import Site
+from moe_plugin.quirks import OMITS_FACTOR
 
 
 def repair(site: Site, expected: Expectation, measured: Measurement) -> str | None:

@@ -19,8 +19,7 @@ from moe_plugin.audit.report import Finding, Parts, describe, parts_of
 from moe_plugin.audit.site import Site
 from moe_plugin.audit.verdict import audit
 from moe_plugin.log import logger
-
-BYPASSES_RUNNER = "MegaMoEExperts"  # the end of such classes' names
+from moe_plugin.quirks import BYPASSES_RUNNER
 
 _owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 _reports: weakref.WeakKeyDictionary[nn.Module, tuple[str, Parts, Finding, float]]

@@ -9,6 +9,7 @@ import torch
 from moe_kernels import Routing, fp8, reference, shapes
 from moe_plugin.audit.factor import FactorError, configured_factor
 from moe_plugin.model_config import ConfigError, read_config
+from moe_plugin.quirks import BIASED_SIGMOID
 
 # The clamp is low enough to bite on unit inputs, so that a contender that ignores it is caught.
 MODIFIERS: dict[str, dict[str, Any]] = {
@@ -39,8 +40,6 @@ INTERMEDIATE = (
     "intermediate_size",
 )
 BIAS = ("moe_router_enable_expert_bias", "use_routing_bias", "use_expert_bias")
-# These route as DeepSeek-V3 does, though their configs may not say so.
-BIASED_SIGMOID = ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "kimi_k2", "minimax_m2")
 ACTIVATIONS = {"silu": "", "swish": "", "gelu": "+gelu", "gelu_pytorch_tanh": "+gelu_tanh"}
 
 

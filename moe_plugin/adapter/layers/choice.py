@@ -13,7 +13,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 import moe_kernels
 from moe_kernels import Experts, shapes
 from moe_kernels.config import ACTIVATIONS
-from moe_plugin import settings
+from moe_plugin import quirks, settings
 from moe_plugin.adapter.layers import formats
 from moe_plugin.adapter.layers.device import current_device, trial
 from moe_plugin.adapter.layers.routers import RoutingKind, routing_of
@@ -122,7 +122,7 @@ def _missing_feature(layer: Any, method: Any) -> str | None:
     model_type = config.model_config.hf_text_config.model_type if config.model_config else ""
     used = {
         "LoRA": moe.is_lora_enabled,
-        "a norm on each expert's output": model_type.startswith("ergo"),
+        "a norm on each expert's output": model_type.startswith(quirks.NORMS_EACH_EXPERT),
         "the weight layout that --monokernel reads": config.kernel_config.monokernel,
         "expert biases": moe.has_bias,
         f"the {activation} activation": activation not in ACTIVATIONS,
