@@ -1,4 +1,4 @@
-"""Mixture-of-experts routing and experts in Triton, for Hopper, with a PyTorch reference."""
+"""Mixture-of-experts routing and experts for GPUs and CPUs, with a PyTorch reference."""
 
 from moe_kernels import fp8, interpreter, reference, tiles
 from moe_kernels.accuracy import KernelMismatch

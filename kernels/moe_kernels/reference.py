@@ -1,4 +1,4 @@
-"""The maths of every op in plain PyTorch, and what the ops run on a CPU.
+"""The maths of every op in plain PyTorch: the oracle that every back end is checked against.
 
 Everything is float32. Activations are rounded where the kernels round them: before each product.
 """

@@ -113,13 +113,10 @@ def product_for(kernel: Kernel) -> Product:
             source, target = weights + row * row_stride, panel + row * PANEL_STRIDE
             decode((source, target, whole // STEP))
             if whole < columns:
-                rest, size = (
-                    pointer(source + whole * WEIGHT_SIZE, uint8),
-                    (columns - whole) * WEIGHT_SIZE,
-                )
+                rest = pointer(source + whole * WEIGHT_SIZE, uint8)
                 for i in range(GROUP * WEIGHT_SIZE):
                     pointer(spare, uint8)[i] = 0
-                for i in range(size):
+                for i in range((columns - whole) * WEIGHT_SIZE):
                     pointer(spare, uint8)[i] = rest[i]
                 decode((spare, target + whole * OPERAND_SIZE, GROUP // STEP))
 
@@ -154,10 +151,8 @@ def product_for(kernel: Kernel) -> Product:
             ahead = weights + row * row_stride + max(ROWS * row_stride, AHEAD)
             for column in range(0, columns, PANEL_COLUMNS):
                 width, group = min(PANEL_COLUMNS, columns - column), column // GROUP
-                source, stride = (
-                    weights + row * row_stride + column * WEIGHT_SIZE,
-                    spacing * row_stride,
-                )
+                source = weights + row * row_stride + column * WEIGHT_SIZE
+                stride = spacing * row_stride
                 if copied:
                     decode_panel(source, stride, last_row + 1, width, panel)
                     source, stride = panel, PANEL_STRIDE

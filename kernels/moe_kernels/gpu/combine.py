@@ -1,4 +1,4 @@
-"""A batch's last launch: add up each token's expert outputs, in the order of its slots.
+"""A batch's last launch: add up each token's expert outputs, in the order of its choices.
 
 Those outputs are stored in the result's type. In fp16 either the weighted or the unweighted value
 can overflow alone, so there a weight below 1 is applied before the store, and any other here.
@@ -48,8 +48,8 @@ def combine_kernel(
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for slot in tl.static_range(TOP_K):
-        pair = token * TOP_K + slot
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
         place = tl.load(places + pair).to(tl.int64)
         written = place >= 0
         weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)

@@ -50,7 +50,7 @@ def sort_pairs(
     tokens, pairs = len(x), ids.numel()
     chunk = routing_rounds(tokens) * WARPS
     chunks, bins = cdiv(tokens, chunk), max(32, next_power_of_two(experts.num_local))
-    local, places, order = (x.new_empty(pairs, dtype=torch.int32) for _ in range(3))
+    local, rank, order, places = (x.new_empty(pairs, dtype=torch.int32) for _ in range(4))
     histograms = x.new_empty((chunks, bins), dtype=torch.int32)
     counts = x.new_empty(experts.num_local, dtype=torch.int32)
     table = new_table(x, pairs, experts.num_local, tile_rows) if tile_rows else None
@@ -65,7 +65,7 @@ def sort_pairs(
         tokens=tokens,
         chunk=chunk,
         local=local,
-        rank=places,
+        rank=rank,
         histograms=histograms,
         # The other programs' jobs.
         x=matrices(x),
@@ -83,9 +83,10 @@ def sort_pairs(
         (chunks,),
         x.device,
         local=local,
-        rank=places,
+        rank=rank,
         histograms=histograms,
         order=order,
+        places=places,
         counts=counts,
         table=table,
         num_local=experts.num_local,
@@ -167,6 +168,7 @@ def sort_kernel(
     rank: tl.tensor,
     histograms: tl.tensor,
     order: tl.tensor,
+    places: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
     num_local: tl.tensor,
@@ -203,4 +205,4 @@ def sort_kernel(
         place = tl.gather(offsets, tl.maximum(expert, 0), 0)
         place += tl.load(rank + pair, expert >= 0, other=0)
         tl.store(order + place, pair, expert >= 0)
-        tl.store(rank + pair, tl.where(expert >= 0, place, -1), pair < last)
+        tl.store(places + pair, tl.where(expert >= 0, place, -1), pair < last)
