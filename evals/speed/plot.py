@@ -18,7 +18,7 @@ def plot(report: Report, path: Path) -> Path | None:
         if cell["op"] == "layer" and cell["floor_us"]:
             title = f"{cell['shape']}\n{cell['format']}, {cell['routing']}"
             lines = panels.setdefault(title, collections.defaultdict(dict))
-            ours = {"ours": cell["ours_us"], "ours, in Gluon": cell["gluon_us"]}
+            ours = {"ours": cell["ours_us"], "ours, in Gluon": cell.get("gluon_us")}
             for name, us in (ours | cell["peers_us"]).items():
                 if us:
                     lines[name][cell["tokens"]] = us / cell["floor_us"]

@@ -87,7 +87,7 @@ def _cells(report: Report) -> Iterator[str]:
             _what(cell),
             cell["routing"],
             cell["tokens"],
-            *(cell["ours_us"], cell["gluon_us"], peer_us, name, cell["floor_us"]),
+            *(cell["ours_us"], cell.get("gluon_us"), peer_us, name, cell["floor_us"]),
             *(_ratio(speed_up(cell)), _ratio(score(cell), "")),
             *(memory.get("ours"), memory.get("vllm-triton")),
         )
