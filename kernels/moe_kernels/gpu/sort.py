@@ -77,6 +77,8 @@ def sort_pairs(
         TOKENS=WARPS,
         VALUES=WARPS * VALUES_PER_WARP,
         num_warps=WARPS,
+        # Left alone, ptxas keeps to 64 registers, which a warp's scores can outgrow.
+        maxnreg=128 if choices.router.experts >= 512 else None,
     )
     launch(
         sort_kernel,

@@ -54,6 +54,7 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         num_warps=8 if layer.hidden > 4096 else 4,
     )
     rows = 16 if layer.hidden <= 16 * sms else 32
+    warps = 16 if layer.hidden // rows <= sms and padded_tokens * rows <= 256 else 8
     launch(
         stream_down_kernel,
         (layer.hidden // rows,),
@@ -71,8 +72,9 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         TOKENS=padded_tokens,
         ROWS=rows,
         AHEAD=DOWN_AHEAD,
-        num_warps=16 if layer.hidden // rows <= sms else 8,
-        maxnreg=128,  # so that 16 warps fit on a multiprocessor
+        num_warps=warps,
+        # 16 warps fit on a multiprocessor, unless the tile is so large that they would spill.
+        maxnreg=128 if padded_tokens * rows <= 256 else None,
     )
 
 
