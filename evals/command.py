@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from evals.endpoint import Endpoint
-from evals.errors import EvalError
-from evals.output import say
-from evals.sides import Running, Side, Started, confirm
 from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.settings import SettingsError
+
+from . import command_name
+from .endpoint import Endpoint
+from .errors import EvalError
+from .output import say
+from .sides import Running, Side, Started, confirm
 
 PASSED, FAILED, ERROR, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 3, 130
 OUR_FLAGS = ("--host", "--port", "--uds", "--model")
@@ -20,7 +22,7 @@ OUR_FLAGS = ("--host", "--port", "--uds", "--model")
 
 def make_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=f"python -m evals.{tool}",
+        prog=command_name(tool),
         usage="%(prog)s [MODEL] [options] [vLLM's arguments]",
         description=description,
         epilog=f"MODEL defaults to {DEFAULT_MODEL}. Other arguments go to both servers. "

@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from evals.errors import EvalError
+from .errors import EvalError
 
 QUERY_SECONDS = 120
 STATUS = "/v1/moe/status"

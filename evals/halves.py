@@ -9,10 +9,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from evals.endpoint import Endpoint
-from evals.fingerprint import digest
-from evals.output import say
-from evals.sides import Side, confirm
+from .endpoint import Endpoint
+from .fingerprint import digest
+from .output import say
+from .sides import Side, confirm
 
 FORMAT = 1
 

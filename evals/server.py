@@ -14,8 +14,9 @@ from types import FrameType
 
 import httpx
 
-from evals.errors import EvalError
 from moe_plugin import settings
+
+from .errors import EvalError
 
 LAUNCHER = "from moe_plugin.cli import main; raise SystemExit(main())"
 COMMAND = (sys.executable, "-c", LAUNCHER, "serve")

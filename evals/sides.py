@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from evals.endpoint import STATUS, Endpoint
-from evals.errors import EvalError
-from evals.fingerprint import digest, fingerprint
-from evals.output import say
-from evals.server import serve
 from moe_plugin import settings
+
+from .endpoint import STATUS, Endpoint
+from .errors import EvalError
+from .fingerprint import digest, fingerprint
+from .output import say
+from .server import serve
 
 Name = Literal["off", "on"]
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from evals.command import exit_code, make_parser, make_sides, parse, positive
-from evals.fingerprint import digest
-from evals.gsm8k.problems import SHOTS, load_problems
-from evals.gsm8k.report import pair, passes, report
-from evals.halves import measure_half
+from ..command import exit_code, make_parser, make_sides, parse, positive
+from ..fingerprint import digest
+from ..halves import measure_half
+from .problems import SHOTS, load_problems
+from .report import pair, passes, report
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -28,7 +28,7 @@ def _compare(options: argparse.Namespace) -> bool | None:
     problems = load_problems(options.data, options.limit)
     sides = make_sides(options)
 
-    from evals.gsm8k.harness import solve  # slow to import, so after the input is checked
+    from .harness import solve  # slow to import, so after the input is checked
 
     limits = {"concurrency": options.concurrency, "max_tokens": options.max_tokens}
     work = limits | {"problems": digest(problems), "shots": SHOTS, "lm_eval": version("lm_eval")}

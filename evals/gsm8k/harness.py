@@ -12,9 +12,9 @@ import yaml
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 
-from evals.endpoint import Endpoint
-from evals.errors import EvalError
-from evals.gsm8k.problems import SHOTS, Problems
+from ..endpoint import Endpoint
+from ..errors import EvalError
+from .problems import SHOTS, Problems
 
 # It would tell the user how to pass options to our `custom_dataset`.
 logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)

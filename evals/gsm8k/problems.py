@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from evals.errors import EvalError
+from ..errors import EvalError
 
 HUB_DATASET = ("openai/gsm8k", "main")
 SHOTS = 5

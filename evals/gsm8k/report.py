@@ -1,8 +1,8 @@
 """The table and the verdict."""
 
-from evals.gsm8k.problems import SHOTS
-from evals.gsm8k.statistics import ALPHA, POWER, Paired
-from evals.halves import Half
+from ..halves import Half
+from .problems import SHOTS
+from .statistics import ALPHA, POWER, Paired
 
 # lm_eval's two ways to find the number in a reply. Testing both would raise the false alarms.
 GATED, ALSO_SHOWN = "strict-match", "flexible-extract"

@@ -5,14 +5,14 @@ import functools
 import math
 from collections.abc import Sequence
 
-from evals.command import exit_code, make_parser, make_sides, parse
-from evals.errors import EvalError
-from evals.fingerprint import digest, revision_in
-from evals.halves import measure_half
-from evals.logprobs.served import CONTEXT_TOKENS, DECODE_TOKENS, Served, collect
-from evals.logprobs.texts import TEXTS
-from evals.logprobs.verdict import TOLERANCE, compare, report
-from evals.output import say
+from ..command import exit_code, make_parser, make_sides, parse
+from ..errors import EvalError
+from ..fingerprint import digest, revision_in
+from ..halves import measure_half
+from ..output import say
+from .served import CONTEXT_TOKENS, DECODE_TOKENS, Served, collect
+from .texts import TEXTS
+from .verdict import TOLERANCE, compare, report
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -61,7 +61,7 @@ def _oracle(served: Served, arguments: list[str]) -> list[float]:
     if any(word.replace("_", "-").startswith("--hf-overrides") for word in arguments):
         raise EvalError("transformers would not see --hf-overrides")
     say(f"transformers: loading {served['model']}")
-    from evals.logprobs.oracle import transformers_logprobs  # slow to import
+    from .oracle import transformers_logprobs  # slow to import
 
     return transformers_logprobs(served["model"], revision_in(arguments), served["tokens"])
 

@@ -4,7 +4,7 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from evals.errors import EvalError
+from ..errors import EvalError
 
 HEADROOM = 1.6  # loading holds some of the 16-bit weights beside the float32 ones
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from evals.endpoint import Endpoint
-from evals.errors import EvalError
+from ..endpoint import Endpoint
+from ..errors import EvalError
 
 CONTEXT_TOKENS = 8
 DECODE_TOKENS = 32

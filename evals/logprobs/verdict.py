@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from evals.errors import EvalError
-from evals.logprobs.served import Served
+from ..errors import EvalError
+from .served import Served
 
 TOLERANCE = 0.15  # nats; wide enough for FP8
 ROUNDING = 1e-4  # what float32 alone may give

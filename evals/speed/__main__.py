@@ -3,12 +3,12 @@
 import signal
 import sys
 
-from evals.speed import bootstrap
+from . import bootstrap
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stops the worker, keeps results
     bootstrap.prepare(compiles_only="inspect" in sys.argv)
 
-    from evals.speed.cli import main
+    from .cli import main
 
     raise SystemExit(main())

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from moe_plugin import settings
 
-ROOT = Path(__file__).resolve().parents[2]
+from .. import IN_CLONE
+
+# An installed package keeps its results under the working folder.
+ROOT = Path(__file__).resolve().parents[2] if IN_CLONE else Path.cwd()
 BUILD = ROOT / "build" / "speed"
 INTERPRET = "MOE_KERNELS_INTERPRET"
 

@@ -27,11 +27,6 @@ from typing import Any
 
 import torch
 
-from evals.errors import EvalError
-from evals.speed import bootstrap, models, peers, results, suite, tables
-from evals.speed.cpu_serving import CpuServing
-from evals.speed.serving import STARTS, Serving
-from evals.speed.steps import Session
 from moe_kernels.shapes import SHAPES
 from moe_plugin import settings
 from moe_plugin.commands.tune import add_layer_arguments, positive
@@ -40,6 +35,13 @@ from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, WorkerError
 from moe_plugin.race.spec import model_spec
 from moe_plugin.race.workload import SKEWS
+
+from .. import IN_CLONE, command_name
+from ..errors import EvalError
+from . import bootstrap, models, peers, results, suite, tables
+from .cpu_serving import CpuServing
+from .serving import STARTS, Serving
+from .steps import Session
 
 MODES = ("layers", "serve", "all", "inspect", "render")
 STEPS = ("tests", "layers", "sweep", "tune", "serve")
@@ -50,7 +52,7 @@ CPU_DOCS = DOCS.with_name("cpu-performance.md")
 
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m evals.speed",
+        prog=command_name("speed"),
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -78,7 +80,8 @@ def parser() -> argparse.ArgumentParser:
     many("--served", "the models to serve", choices=models.MODELS, default=list(models.MODELS))
     many("--starts", "what to measure of each served model", choices=STARTS, default=STARTS)
     add("--vllm-arguments", type=shlex.split, default=[], metavar="'...'", help="for the servers")
-    many("--steps", "the steps of `all`, in this order", choices=STEPS, default=STEPS)
+    steps = [step for step in STEPS if IN_CLONE or step != "tests"]  # the tests are not installed
+    many("--steps", "the steps of `all`, in this order", choices=steps, default=steps)
     many("--tests", "the tests of `all`", type=Path, default=TESTS, metavar="PATH")
     add("--toy", action="store_true", help="with no GPU, rehearse the GPU's flow at toy sizes")
     add("--threads", type=positive, metavar="N", help="for every contender on a CPU")
@@ -96,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return inspect(arguments)
         return render(arguments.out) if arguments.mode == "render" else run(arguments)
     except (EvalError, ConfigError, WorkerError, OSError) as error:
-        print(f"evals.speed: {error}", file=sys.stderr)
+        print(f"{command_name('speed')}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -113,7 +116,8 @@ def run(arguments: argparse.Namespace) -> int:
         torch.set_num_threads(arguments.threads)
     machine = results.describe(device, native)
     name = store.slug(machine["gpu"] if native else store.device_name(device))
-    home = bootstrap.ROOT / "evals" / "results" if everything and not toy else bootstrap.BUILD
+    published = IN_CLONE and everything and not toy
+    home = bootstrap.ROOT / "evals" / "results" if published else bootstrap.BUILD
     out = arguments.out or home / f"{'speed' if everything else arguments.mode}-{name}.json"
     work = arguments.work or (bootstrap.BUILD if everything else None)
     deadline = arguments.seconds and time.time() + arguments.seconds
@@ -189,7 +193,7 @@ def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[sui
 
 
 def inspect(arguments: argparse.Namespace) -> int:
-    from evals.speed import counts
+    from . import counts
 
     specs = [job.spec for job in chosen_jobs(arguments) or suite.standard()[:1]]
     print(counts.inspect(specs, arguments.tokens or counts.TOKENS))
@@ -197,6 +201,8 @@ def inspect(arguments: argparse.Namespace) -> int:
 
 
 def render(path: Path | None) -> int:
+    if not IN_CLONE:
+        raise EvalError("render updates the project's own docs, so it needs a clone")
     if path is None:
         raise EvalError("render needs the results, as --out FILE")
     try:
@@ -211,7 +217,7 @@ def render(path: Path | None) -> int:
 
 def draw(report: results.Report, out: Path) -> None:
     try:
-        from evals.speed.plot import plot
+        from .plot import plot
     except ImportError as error:
         print(f"No plot: {error}")
         return

@@ -9,14 +9,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from evals.speed import machine_code, offline
-from evals.speed.tables import table
 from moe_kernels import Experts, reference, shapes, tiles
 from moe_kernels.fp8 import E4M3, cdiv
 from moe_kernels.gpu import layer, sort
 from moe_kernels.gpu.hopper.ring import SIDE_ROWS
 from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import weight_bytes
+
+from . import machine_code, offline
+from .tables import table
 
 TOKENS = (1, 16, 4096, 16384)
 KERNEL_COLUMNS = {

@@ -12,9 +12,10 @@ from pathlib import Path
 import httpx
 import torch
 
-from evals import server
 from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.race.journal import Journal, Result
+
+from .. import server
 
 SERVERS = {"moe-plugin, bf16": [], "moe-plugin, block FP8": ["--quantization", "fp8_per_block"]}
 PEER = "transformers, bf16"

@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 
-from evals.speed.shared_expert import SharedCase
 from moe_kernels import fp8
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result
 from moe_plugin.race.workload import Case, weight_bytes
+
+from .shared_expert import SharedCase
 
 
 def demand(case: Case) -> Result:

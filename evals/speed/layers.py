@@ -7,15 +7,16 @@ from functools import partial
 
 import torch
 
-from evals.speed import floor, peers
-from evals.speed.results import GLUON
-from evals.speed.shared_expert import SharedCase
-from evals.speed.suite import Job
 from moe_kernels import KernelMismatch, tiles
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Journal, Result, Unavailable
 from moe_plugin.race.sweep import sweep
 from moe_plugin.race.workload import Case, Run, Workload
+
+from . import floor, peers
+from .results import GLUON
+from .shared_expert import SharedCase
+from .suite import Job
 
 
 def measure(

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from evals.speed.cpu_peers import PEERS as CPU
-from evals.speed.suite import Job
 from moe_plugin.race.journal import Result, Unavailable
 from moe_plugin.race.workload import Batch, Case, Workload
+
+from .cpu_peers import PEERS as CPU
+from .suite import Job
 
 Peer = Callable[[Case], Result]
 
@@ -50,7 +51,7 @@ def _vllm(backend: str, e8m0: bool | None, workload: Workload) -> Peer:
 
 
 def _vllm_tuned(workload: Workload) -> Peer:
-    from evals.speed.vllm_tiles import TunedTriton
+    from .vllm_tiles import TunedTriton
 
     return TunedTriton(workload).measure
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from evals.speed.results import Report
+from .results import Report
 
 COLUMNS = 3
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from evals.speed.floor import floor_us
 from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, Result
+
+from .floor import floor_us
 
 NO_GPU = "NOT A GPU: toy sizes in Triton's interpreter, whose times mean nothing"
 GLUON = "gluon"  # our Gluon kernels, which the rule does not choose

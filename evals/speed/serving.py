@@ -17,11 +17,12 @@ from typing import Any
 import httpx
 import numpy as np
 
-from evals import server
-from evals.errors import EvalError
-from evals.speed import bootstrap, models
 from moe_plugin.race.journal import Journal, Result, Unavailable
 from moe_plugin.race.spec import model_spec
+
+from .. import PACKAGE, server
+from ..errors import EvalError
+from . import bootstrap, models
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ STARTS = ("loads", "stock-start", "plugin-start", "spread")
 MODES = {"off": "off", "on": "full"}
 ROUNDS = 2  # the better one counts, because the first is also the warm-up
 ARGUMENTS = (
-    "--load-format random --worker-extension-cls evals.speed.random_weights.Register "
+    f"--load-format random --worker-extension-cls {PACKAGE}.speed.random_weights.Register "
     "--max-model-len 4224 --max-num-seqs 64"
 )
 TIMED_ARGUMENTS = "--no-enable-prefix-caching"

@@ -17,13 +17,14 @@ from unittest import mock
 
 import torch
 
-from evals import server
-from evals.errors import EvalError
-from evals.speed import bootstrap, layers, results
-from evals.speed.suite import Job
 from moe_plugin.commands.tune import BUDGET_SECONDS
 from moe_plugin.race import timing, tuner
 from moe_plugin.race.journal import Journal, Result, supervise
+
+from .. import server
+from ..errors import EvalError
+from . import bootstrap, layers, results
+from .suite import Job
 
 REHEARSAL_BYTES = 10 * 2**30  # of GPU memory, for the widest layer at the most tokens
 TEST_FILE_SECONDS = 480

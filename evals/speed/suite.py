@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evals.errors import EvalError
-from evals.speed.shared_expert import OVERLAPPED_TOKENS, WIDTHS
 from moe_kernels import Routing, fp8, shapes, tiles
 from moe_kernels.shapes import Shape
 from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import SKEWS
+
+from ..errors import EvalError
+from .shared_expert import OVERLAPPED_TOKENS, WIDTHS
 
 # The rule for tiles was written with `shapes.SHAPES` in view, and without these.
 HELD_OUT = {

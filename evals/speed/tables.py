@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evals.errors import EvalError
-from evals.speed.results import CPU, NO_GPU, Report, fastest_peer, our_failures, score, speed_up
-from evals.speed.serving import STARTS
 from moe_kernels.tiles import DECODE_TOKENS
 from moe_plugin.race.journal import Result
+
+from ..errors import EvalError
+from .results import CPU, NO_GPU, Report, fastest_peer, our_failures, score, speed_up
+from .serving import STARTS
 
 RULE_SLACK = 1.1
 MONOMOE_NOTE = (
