@@ -15,7 +15,17 @@ class SettingsError(ValueError):
 
 
 def mode() -> str:
-    return _choice("MOE_PLUGIN_MODE", "full", "audit", "off")
+    return _choice("MOE_PLUGIN_MODE", "full", "force", "audit", "off")
+
+
+def strict() -> bool:
+    """Whether a layer that the audit could not verify stops the start too."""
+    return _choice("MOE_PLUGIN_STRICT", "0", "1") == "1"
+
+
+def count_load() -> bool:
+    """Whether to count the tokens that each expert gets."""
+    return _choice("MOE_PLUGIN_LOAD", "0", "1") == "1"
 
 
 def cpu_host() -> bool:
@@ -25,6 +35,7 @@ def cpu_host() -> bool:
 def validate() -> None:
     """Raise `SettingsError` for a bad value or an unsupported vLLM."""
     on_cpu_host, attached = cpu_host(), mode() != "off"
+    strict(), count_load()
     interpreted = _choice("MOE_KERNELS_INTERPRET", "0", "1") == "1"
     if interpreted and not on_cpu_host and os.environ.get("TRITON_INTERPRET") != "1":
         raise SettingsError("MOE_KERNELS_INTERPRET=1 needs TRITON_INTERPRET=1 too")

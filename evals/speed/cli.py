@@ -27,13 +27,12 @@ from typing import Any
 
 import torch
 
-from moe_kernels.shapes import SHAPES
 from moe_plugin import settings
 from moe_plugin.commands.tune import add_layer_arguments, positive
 from moe_plugin.model_config import ConfigError
 from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, WorkerError
-from moe_plugin.race.spec import model_spec
+from moe_plugin.race.spec import checked, model_spec
 from moe_plugin.race.workload import SKEWS
 
 from .. import IN_CLONE, command_name
@@ -41,6 +40,7 @@ from ..errors import EvalError
 from . import bootstrap, models, peers, results, suite, tables
 from .cpu_serving import CpuServing
 from .serving import STARTS, Serving
+from .shapes import SHAPES
 from .steps import Session
 
 MODES = ("layers", "serve", "all", "inspect", "render")
@@ -180,23 +180,23 @@ def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[sui
     """Each shape and model in each format. Empty if the arguments name none of the three."""
     if not (arguments.shapes or arguments.models or arguments.formats):
         return []
-    named = [suite.named_spec(text) for text in arguments.shapes]
+    named = [suite.named_layer(text) for text in arguments.shapes]
     if not named and not arguments.models:
-        named = [suite.named_spec(name) for name in (suite.CPU_SHAPES if native else SHAPES)]
+        named = [suite.named_layer(name) for name in (suite.CPU_SHAPES if native else SHAPES)]
     split = arguments.tensor_parallel_size, arguments.enable_expert_parallel
     jobs = []
     for index, name in enumerate(arguments.formats or [None]):
-        specs = [dataclasses.replace(spec, format=name or spec.format) for spec in named]
-        specs += [model_spec(model, *split, name) for model in arguments.models]
-        jobs += [suite.Job(spec, ops=["layer"] if index else suite.OPS) for spec in specs]
+        described = [checked(layer, name or layer.label) for layer in named]
+        described += [model_spec(model, *split, name) for model in arguments.models]
+        jobs += [suite.Job(layer, ops=["layer"] if index else suite.OPS) for layer in described]
     return jobs
 
 
 def inspect(arguments: argparse.Namespace) -> int:
     from . import counts
 
-    specs = [job.spec for job in chosen_jobs(arguments) or suite.standard()[:1]]
-    print(counts.inspect(specs, arguments.tokens or counts.TOKENS))
+    described = [job.layer for job in chosen_jobs(arguments) or suite.standard()[:1]]
+    print(counts.inspect(described, arguments.tokens or counts.TOKENS))
     return 0
 
 

@@ -9,11 +9,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels import Experts, reference, shapes, tiles
+from moe_kernels import Experts, Layer, reference, shapes, tiles
 from moe_kernels.fp8 import E4M3, cdiv
-from moe_kernels.gpu import layer, sort
+from moe_kernels.gpu import layer as launches
+from moe_kernels.gpu import sort
 from moe_kernels.gpu.hopper.ring import SIDE_ROWS
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import weight_bytes
 
 from . import machine_code, offline
@@ -32,21 +32,23 @@ KERNEL_COLUMNS = {
 LAYER_COLUMNS = ("rows computed ÷ needed", "routing rounds", "MB through memory", "MB of outputs")
 
 
-def inspect(specs: Sequence[Spec], token_counts: Sequence[int]) -> str:
+def inspect(described: Sequence[Layer], token_counts: Sequence[int]) -> str:
     """Two tables for an H100: one row for each launch, and one for each contender's whole layer."""
     launched: list[tuple[Any, Any]] = []
     offline.compile_instead_of_running(lambda *launch: launched.append(launch))
     kernels, layers = [], []
-    for spec in specs:
+    for layer in described:
         for tokens in token_counts:
-            for who, launch, counts in _contenders(spec, tokens):
+            for who, launch, counts in _contenders(layer, tokens):
                 launched.clear()
                 launch()
-                layers.append((spec.name, tokens, who, *counts))
+                layers.append((layer.name, tokens, who, *counts))
                 for kernel, grid in launched:
                     facts = machine_code.describe(kernel)
                     numbers = (facts[key] for key in KERNEL_COLUMNS.values())
-                    kernels.append((spec.name, tokens, who, kernel.name, math.prod(grid), *numbers))
+                    kernels.append(
+                        (layer.name, tokens, who, kernel.name, math.prod(grid), *numbers)
+                    )
     place = ("shape", "tokens", "whose")
     return "\n\n".join(
         [
@@ -57,13 +59,13 @@ def inspect(specs: Sequence[Spec], token_counts: Sequence[int]) -> str:
 
 
 def _contenders(
-    spec: Spec, tokens: int
+    layer: Layer, tokens: int
 ) -> Iterator[tuple[str, Callable[[], Any], tuple[Any, ...]]]:
-    routing, experts = offline.layer_of(spec.shape, spec.weight_format)
-    dtype = shapes.FLOAT_FORMATS.get(spec.weight_format, torch.bfloat16)
+    routing, experts = offline.layer_of(layer)
+    dtype = shapes.FLOAT_FORMATS.get(layer.format, torch.bfloat16)
     x = offline.empty(tokens, experts.hidden, dtype=dtype)
-    logits = offline.empty(tokens, spec.shape.num_experts, dtype=dtype)
-    rows, problem = _rows_by_expert(spec, tokens), tiles.Problem.of(experts, routing.top_k)
+    logits = offline.empty(tokens, layer.num_experts, dtype=dtype)
+    rows = _rows_by_expert(layer, tokens)
     pairs, width = int(rows.sum()), experts.w2.itemsize
 
     def counts(
@@ -77,9 +79,9 @@ def _contenders(
         total = weights + 2 * x.nbytes + 2 * handed + outputs
         return f"{computed / max(pairs, 1):.2f}", rounds, total / 1e6, outputs / 1e6
 
-    tunings = {"Triton": None, "Gluon": tiles.specialized_tuning(problem, tiles.H100)}
+    tunings = {"Triton": None, "Gluon": tiles.specialized_tuning(layer, tiles.H100)}
     for who, tuning in tunings.items():
-        plan = tiles.choose(problem, tokens, tiles.H100, tuning)
+        plan = tiles.choose(layer, tokens, tiles.H100, tuning)
         if who == "Gluon" and not plan.specialized:
             continue
         if plan.path == "decode":
@@ -88,18 +90,18 @@ def _contenders(
             tile_rows = SIDE_ROWS.value if plan.specialized else plan.gate_up.tokens
             found = counts(tile_rows, sort.routing_rounds(tokens), width, stores=True)
         tuned = replace(experts, tuning=tuning)
-        yield who, lambda tuned=tuned: layer.fused_moe(x, logits, routing, tuned), found  # type: ignore[misc]
+        yield who, lambda tuned=tuned: launches.fused_moe(x, logits, routing, tuned), found  # type: ignore[misc]
     config = _vllm_tiles(experts, routing.top_k, tokens)
     found = counts(config["BLOCK_SIZE_M"], None, 2 * x.itemsize + width, stores=True)
     yield "vLLM", lambda: _launch_vllm(x, experts, routing.top_k, config), found
 
 
-def _rows_by_expert(spec: Spec, tokens: int) -> Tensor:
+def _rows_by_expert(layer: Layer, tokens: int) -> Tensor:
     """One draw of uniform routing."""
     inputs = shapes.Inputs("cpu")
-    logits = inputs.logits(tokens, spec.shape.num_experts)
-    ids = reference.grouped_topk(logits, spec.shape.routing)[1]
-    return ids.flatten().bincount(minlength=spec.shape.num_experts)[: spec.num_local]
+    logits = inputs.logits(tokens, layer.num_experts)
+    ids = reference.grouped_topk(logits, layer.routing)[1]
+    return ids.flatten().bincount(minlength=layer.num_experts)[: layer.num_held]
 
 
 def _vllm_tiles(experts: Experts, top_k: int, tokens: int) -> dict[str, int]:

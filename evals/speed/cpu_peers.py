@@ -23,9 +23,9 @@ def _peer(
     build: Callable[[Experts, int], Layer], *formats: str
 ) -> Callable[[Workload], Callable[[Case], Result]]:
     def make(workload: Workload) -> Callable[[Case], Result]:
-        if workload.spec.format not in formats:
+        if workload.layer.label not in formats:
             raise Unavailable(f"here it computes only {' and '.join(formats)}")
-        if workload.spec.shape.num_local:
+        if workload.layer.num_local:
             raise Unavailable("it is not timed under expert parallelism")
         layers = [build(experts, workload.routing.top_k) for experts in workload.copies]
 

@@ -26,14 +26,14 @@ def measure(
     for name, ceiling in floor.CEILINGS.items():
         journal.attempt(("ceiling", name), partial(_rate, ceiling, device, jobs[0].native))
     for job in jobs:
-        print(f"Measuring {job.spec.name}, {job.spec.format}", flush=True)
-        _run(job, Workload(job.spec, device, native=job.native), journal, save)
+        print(f"Measuring {job.layer.name}, {job.layer.label}", flush=True)
+        _run(job, Workload(job.layer, device, native=job.native), journal, save)
         gc.collect()  # a workload and its peers refer to each other, and hold gigabytes
 
 
 def rehearse(job: Job, device: torch.device, journal: Journal) -> None:
     """Run everything once and keep no figure, to fill the compilers' caches on disk."""
-    _run(job, Workload(job.spec, device, rehearsal=True), journal, lambda _: None)
+    _run(job, Workload(job.layer, device, rehearsal=True), journal, lambda _: None)
 
 
 def _rate(ceiling: floor.Ceiling, device: torch.device, native: bool) -> Result:
@@ -49,7 +49,7 @@ def _ours(case: Case, run: Run) -> Result:
 
 
 def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal], object]) -> None:
-    spec = job.spec
+    layer = job.layer
     peer = functools.cache(partial(peers.make, workload=workload))
 
     @functools.cache
@@ -60,8 +60,8 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
     @functools.cache
     def gluon() -> Run:
         machine = tiles.machine_of(workload.device)
-        tuning = tiles.specialized_tuning(workload.problem, machine)
-        if not tiles.choose(workload.problem, 1, machine, tuning).specialized:
+        tuning = tiles.specialized_tuning(workload.layer, machine)
+        if not tiles.choose(workload.layer, 1, machine, tuning).specialized:
             raise Unavailable("they need Hopper, and FP8 in whole blocks of 128")
         return workload.tuned(tuning)
 
@@ -85,9 +85,9 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
             case = SharedCase(workload, tokens, draw, op, job.shared_width)
         ours = ["ours", GLUON] if op != "routing" and not job.native else ["ours"]
         for name in ("floor", *ours, *peers.applicable(op, job)):
-            key = ("cell", op, spec.format, spec.name, draw, tokens, name)
+            key = ("cell", op, layer.label, layer.name, draw, tokens, name)
             # Few tokens and many take other kernels, so a crash in one says little of the other.
-            suspect = f"{name} {op} {spec.name} {spec.format} {tokens <= tiles.DECODE_TOKENS}"
+            suspect = f"{name} {op} {layer.name} {layer.label} {tokens <= tiles.DECODE_TOKENS}"
             journal.attempt(key, partial(contend, name, case), suspect)
         if len(journal.results) > known:
             save(journal)

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_kernels import Experts, Routing, fp8, shapes, tiles
+from moe_kernels import Experts, Layer, Routing, fp8, tiles
 
 # By compute capability: an A100, an L40S, an H100, a B200 and an RTX PRO 6000.
 MACHINES = {
@@ -57,11 +57,10 @@ def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(size, dtype=dtype, device="meta")
 
 
-def layer_of(shape: shapes.Shape, weight_format: str, **options: Any) -> tuple[Routing, Experts]:
+def layer_of(shape: Layer, **options: Any) -> tuple[Routing, Experts]:
     """A layer whose tensors have no memory."""
     count, hidden, inner = shape.num_local or shape.num_experts, shape.hidden, shape.intermediate
-    dtype = shapes.FLOAT_FORMATS.get(weight_format, fp8.E4M3)
-    block = shapes.BLOCK_SHAPES.get(weight_format)
+    dtype, block, weight_format = shape.weight_dtype, shape.block_shape, shape.format
     for name, rows, columns in (("w13", 2 * inner, hidden), ("w2", hidden, inner)):
         options[name] = empty(count, rows, columns, dtype=dtype)
         grid = (fp8.cdiv(rows, block[0]), fp8.cdiv(columns, block[1])) if block else (rows, 1)

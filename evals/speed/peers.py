@@ -24,7 +24,7 @@ FLASHINFER_UNGROUPED_EXPERTS = 384
 
 def applicable(op: str, job: Job) -> list[str]:
     """For 128 × 128 blocks vLLM's default is always one of the backends that are named."""
-    spec, wanted = job.spec, job.peers
+    layer, wanted = job.layer, job.peers
     if job.native:
         asked = CPU if wanted is None else wanted
         return [name for name in asked if name in CPU and op == "layer"]
@@ -32,7 +32,7 @@ def applicable(op: str, job: Job) -> list[str]:
         return [name for name in wanted if name in (ROUTING if op == "routing" else LAYER)]
     if op == "routing":
         return list(ROUTING)
-    if spec.weight_format == "fp8_block":
+    if layer.format == "fp8_block":
         return [name for name in LAYER if name != "vllm-default"]
     return ["vllm-default", "vllm-triton"]
 
@@ -64,12 +64,12 @@ def _vllm_routing(workload: Workload) -> Peer:
 
 
 def _monomoe(workload: Workload) -> Peer:
-    spec, routing = workload.spec, workload.routing
-    shape = (spec.shape.num_experts, spec.shape.hidden, spec.shape.intermediate)
+    layer, routing = workload.layer, workload.routing
+    shape = (layer.num_experts, layer.hidden, layer.intermediate)
     if (
-        (shape, spec.num_local, spec.format) != (MONOMOE_SHAPE, MONOMOE_SHAPE[0], "fp8_block")
+        (shape, layer.num_held, layer.label) != (MONOMOE_SHAPE, MONOMOE_SHAPE[0], "fp8_block")
         or (routing.num_expert_group, routing.routed_scaling_factor or 1) != (1, 1)
-        or (spec.shape.biased or routing.top_k > 8 or routing.scoring_func == "sqrtsoftplus")
+        or (layer.biased or routing.top_k > 8 or routing.scoring_func == "sqrtsoftplus")
     ):
         raise Unavailable("it computes one shape only, Qwen3.5-35B's")
     monomoe = _flashinfer(workload).monomoe
@@ -78,7 +78,7 @@ def _monomoe(workload: Workload) -> Peer:
         (monomoe.interleave_for_tma_wgmma_up(e.w13.clone()), e.w13_scale, e.w2, e.w2_scale)
         for e in workload.copies
     ]
-    layer = partial(
+    run = partial(
         monomoe.mono_moe,
         top_k=routing.top_k,
         scoring_func=routing.scoring_func,
@@ -90,13 +90,13 @@ def _monomoe(workload: Workload) -> Peer:
     def measure(case: Case) -> Result:
         if case.tokens > MONOMOE_TOKENS:
             raise Unavailable(f"it takes at most {MONOMOE_TOKENS} tokens")
-        return case.measure(lambda b: layer(b.x, b.logits, *weights[b.copy]), ours=False)
+        return case.measure(lambda b: run(b.x, b.logits, *weights[b.copy]), ours=False)
 
     return measure
 
 
 def _flashinfer_routing(workload: Workload) -> Peer:
-    routing, shape = workload.routing, workload.spec.shape
+    routing, shape = workload.routing, workload.layer
     if not (shape.biased and routing.scoring_func == "sigmoid" and routing.renormalize):
         raise Unavailable("it has only DeepSeek-V3's kind of routing")
     kernel = _flashinfer(workload).fused_topk_deepseek

@@ -179,7 +179,7 @@ def _spread(http: httpx.Client, model: Path) -> Result:
     choices = http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
     routes = [np.load(io.BytesIO(base64.b64decode(c["routed_experts"]))) for c in choices]
     last_step = np.stack([route[-1] for route in routes], 1)  # [layers, requests, top_k]
-    shape = model_spec(str(model), 1, False).shape
+    shape = model_spec(str(model), 1, False)
     missed = (1 - shape.routing.top_k / shape.num_experts) ** SPREAD_REQUESTS
     return {
         "requests": SPREAD_REQUESTS,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import Experts, Routing, fp8, reference, shapes
+from moe_kernels import Experts, Layer, Routing, fp8, reference, shapes
 from moe_plugin.race.workload import Batch, Case, Run
 
 OVERLAPPED_TOKENS = 256
@@ -34,10 +34,8 @@ class SharedCase(Case):
     @cached_property
     def shared(self) -> Experts:
         """Each batch has its own, so that no call finds the weights cached."""
-        spec, inputs = self.workload.spec, shapes.Inputs(self.workload.device, seed=3)
-        return inputs.experts(
-            shapes.Shape(len(self.batches), spec.shape.hidden, self.width, Routing(1))
-        )
+        layer, inputs = self.workload.layer, shapes.Inputs(self.workload.device, seed=3)
+        return inputs.experts(Layer(len(self.batches), layer.hidden, self.width, Routing(1)))
 
     def time(self, run: Run) -> tuple[float, Any]:
         return super().time(self._beside(run))

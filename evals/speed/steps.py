@@ -60,7 +60,7 @@ class Session:
 
     def tune(self, job: Job) -> bool:
         """`moe-plugin tune` as a user gets it, but with its file kept away from any server."""
-        journal, key = Journal(self.journal), ("tune", job.spec.name)
+        journal, key = Journal(self.journal), ("tune", job.layer.name)
         if key in journal.results:
             return True
         seconds = BUDGET_SECONDS
@@ -68,7 +68,7 @@ class Session:
             return False
         counts = tuner.TOKENS if self.device.type == "cuda" else job.tokens
         with mock.patch.dict(os.environ, MOE_PLUGIN_TUNING_DIR=str(self.folder / "tuning")):
-            work = partial(tuner.tune, job.spec, self.device, seconds, counts)
+            work = partial(tuner.tune, job.layer, self.device, seconds, counts)
             journal.attempt(key, work, hang=0)
         return True
 

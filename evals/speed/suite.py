@@ -4,21 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moe_kernels import Routing, fp8, shapes, tiles
-from moe_kernels.shapes import Shape
-from moe_plugin.race.spec import Spec
+from moe_kernels import Layer, Routing, fp8, tiles
 from moe_plugin.race.workload import SKEWS
 
 from ..errors import EvalError
+from . import shapes
+from .shapes import HELD_OUT, KNOWN
 from .shared_expert import OVERLAPPED_TOKENS, WIDTHS
 
-# The rule for tiles was written with `shapes.SHAPES` in view, and without these.
-HELD_OUT = {
-    "glm-4.5-air": Shape(128, 4096, 1408, Routing(8, scoring_func="sigmoid"), biased=True),
-    "qwen3-235b-tp4": Shape(128, 4096, 384, Routing(8)),
-    "mixtral-8x7b-tp4": Shape(8, 4096, 3584, Routing(2)),
-}
-KNOWN = shapes.SHAPES | HELD_OUT | {"granite-1b": Shape(32, 1024, 512, Routing(8))}
 CPU_SHAPES = ("granite-1b", "qwen3-30b-a3b", "deepseek-v3-tp8")
 CPU_TOKENS = (1, 4, 16, 64, 512, 2048)
 OTHER_FORMATS = (
@@ -42,7 +35,7 @@ TOY_TOKENS = (1, 20)
 class Job:
     """One layer's cells. With `tuned`, the rule's tiles are also compared with a sweep's."""
 
-    spec: Spec
+    layer: Layer
     tokens: Sequence[int] = shapes.TOKENS
     ops: Sequence[str] = OPS
     draws: Sequence[str] = tuple(SKEWS)
@@ -64,19 +57,17 @@ class Job:
     @property
     def shared_width(self) -> int:
         """Zero if the layer has no shared expert that the benchmark knows of."""
-        known = WIDTHS.get(self.spec.name.removeprefix("toy-"), 0)
-        return known if self.spec.format == "fp8_block" else 0
+        known = WIDTHS.get(self.layer.name.removeprefix("toy-"), 0)
+        return known if self.layer.label == "fp8_block" else 0
 
 
 def standard() -> list[Job]:
-    return [Job(Spec(name, shape)) for name, shape in shapes.SHAPES.items()]
+    return [Job(layer) for layer in shapes.SHAPES.values()]
 
 
 def on_cpu() -> list[Job]:
-    specs = [
-        Spec(name, KNOWN[name], format) for format in ("fp8_block", "bf16") for name in CPU_SHAPES
-    ]
-    return [Job(spec) for spec in specs]
+    formats = ("fp8_block", "bf16")
+    return [Job(KNOWN[name].labelled(format)) for format in formats for name in CPU_SHAPES]
 
 
 def native(job: Job) -> Job:
@@ -91,24 +82,24 @@ def native(job: Job) -> Job:
 
 
 def other_formats() -> list[Job]:
-    specs = [Spec(OTHER_SHAPE, shapes.SHAPES[OTHER_SHAPE], name) for name in OTHER_FORMATS]
-    return [Job(spec, OTHER_TOKENS, ["layer"], ["uniform"]) for spec in specs]
+    described = [KNOWN[OTHER_SHAPE].labelled(name) for name in OTHER_FORMATS]
+    return [Job(layer, OTHER_TOKENS, ["layer"], ["uniform"]) for layer in described]
 
 
 def longest() -> list[Job]:
     """Shows whether time and memory still grow with the tokens, and no faster."""
-    spec = Spec(OTHER_SHAPE, shapes.SHAPES[OTHER_SHAPE])
-    return [Job(spec, [4 * shapes.TOKENS[-1]], ["layer"], ["uniform"], ["vllm-triton"])]
+    layer = KNOWN[OTHER_SHAPE]
+    return [Job(layer, [4 * shapes.TOKENS[-1]], ["layer"], ["uniform"], ["vllm-triton"])]
 
 
 def held_out() -> list[Job]:
-    return [Job(Spec(name, shape), ops=(), tuned=True) for name, shape in HELD_OUT.items()]
+    return [Job(layer, ops=(), tuned=True) for layer in HELD_OUT.values()]
 
 
-def named_spec(text: str) -> Spec:
+def named_layer(text: str) -> Layer:
     """A known name, or `experts,hidden,shard,top_k[,local experts]` with softmax routing."""
     if text in KNOWN:
-        return Spec(text, KNOWN[text])
+        return KNOWN[text]
     parts = text.split(",")
     if len(parts) not in (4, 5) or not all(part.isdecimal() and int(part) for part in parts):
         raise EvalError(
@@ -118,12 +109,12 @@ def named_spec(text: str) -> Spec:
     count, hidden, inner, top_k, local = [*map(int, parts), 0][:5]
     if local > count:
         raise EvalError(f"the shape {text} has more local experts than experts")
-    return Spec(text, Shape(count, hidden, inner, Routing(top_k), num_local=local or None))
+    return Layer(count, hidden, inner, Routing(top_k), num_local=local or None, name=text)
 
 
 def toy(job: Job) -> Job:
     """The same kind of layer, small enough for Triton's interpreter."""
-    shape, routing = job.spec.shape, job.spec.shape.routing
+    shape, routing = job.layer, job.layer.routing
     groups = min(routing.num_expert_group, 4)
     routing = dataclasses.replace(
         routing,
@@ -131,9 +122,16 @@ def toy(job: Job) -> Job:
         num_expert_group=groups,
         topk_group=fp8.cdiv(groups, 2),
     )
-    small = Shape(4 * max(groups, 2), 128, 128, routing, shape.biased, shape.num_local and 4)
     tokens = [tokens for tokens in job.tokens if tokens <= 64]
     if job.tokens in (shapes.TOKENS, OTHER_TOKENS) or not tokens:
         tokens = list(TOY_TOKENS)
-    spec = dataclasses.replace(job.spec, name=f"toy-{job.spec.name}", shape=small)
-    return dataclasses.replace(job, spec=spec, tokens=tokens)
+    layer = dataclasses.replace(
+        job.layer,
+        name=f"toy-{shape.name}",
+        num_experts=4 * max(groups, 2),
+        hidden=128,
+        intermediate=128,
+        routing=routing,
+        num_local=shape.num_local and 4,
+    )
+    return dataclasses.replace(job, layer=layer, tokens=tokens)

@@ -40,7 +40,7 @@ class TunedTriton(VllmLayer):
 
     def _search(self, case: Case) -> Tiles:
         """From vLLM's default: first the size of a tile, then its pipeline and order."""
-        problem, count = self.workload.problem, self.workload.spec.num_local
+        problem, count = self.workload.layer, self.workload.layer.num_held
         sizes = (count, problem.intermediate, problem.hidden, problem.top_k)
         default = get_default_config(case.tokens, *sizes, DTYPE, self.block)
         usual = default["BLOCK_SIZE_M"]

@@ -4,6 +4,7 @@ from moe_kernels import fp8, interpreter, reference, tiles
 from moe_kernels.accuracy import KernelMismatch
 from moe_kernels.checks import check_scales
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
+from moe_kernels.layer import Layer
 from moe_kernels.ops import batched_experts, fused_experts, fused_moe, grouped_topk, runs_triton
 from moe_kernels.selftest import verify, verify_batched, verify_routing
 
@@ -12,6 +13,7 @@ __all__ = [
     "MAX_TOP_K",
     "Experts",
     "KernelMismatch",
+    "Layer",
     "Routing",
     "batched_experts",
     "check_scales",

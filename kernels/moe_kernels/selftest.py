@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_kernels import fp8, ops, reference, tiles
 from moe_kernels.accuracy import compare, tolerance
 from moe_kernels.config import Experts, Routing
+from moe_kernels.layer import Layer
 from moe_kernels.shapes import Inputs
 
 SAMPLED_ROWS = 6
@@ -58,10 +59,10 @@ def verify(
     """
     inputs = Inputs(experts.w13.device)
     shared = torch.arange(num_experts, max(num_experts, experts.num_global), device=inputs.device)
-    problem = tiles.Problem.of(experts, routing.top_k + len(shared))
+    layer = Layer.of(experts, routing.top_k + len(shared))
     machine = tiles.machine_of(inputs.device)
     max_tokens = _positive("max_tokens", max_tokens)
-    for tokens in tiles.token_counts(problem, max_tokens, machine, experts.tuning):
+    for tokens in tiles.token_counts(layer, max_tokens, machine, experts.tuning):
         rows = _sample(tokens, inputs.device)
         x = _activations(inputs, experts, dtype, tokens)
         logits = inputs.logits(tokens, num_experts, logits_dtype)

@@ -1,4 +1,4 @@
-"""The layers the kernels are written for, and seeded random inputs for tests and benchmarks."""
+"""Seeded random inputs for a `Layer`, for the self-test, the race, tests and benchmarks."""
 
 import dataclasses
 from typing import Any
@@ -8,37 +8,9 @@ from torch import Tensor
 
 from moe_kernels import fp8, reference
 from moe_kernels.config import Experts, Routing
+from moe_kernels.layer import BLOCK_SHAPES, FLOAT_FORMATS, FORMATS, Layer
 
-TOKENS = (1, 2, 4, 8, 16, 64, 256, 1024, 4096, 16384)
-BLOCK_SHAPES = {"fp8_block": (128, 128), "fp8_block64": (64, 64), "fp8_block32": (32, 32)}
-FLOAT_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-FORMATS = (*BLOCK_SHAPES, "fp8_channel", "fp8_tensor", *FLOAT_FORMATS)
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """One rank's share of a layer. `num_local` is set under expert parallelism."""
-
-    num_experts: int
-    hidden: int
-    intermediate: int
-    routing: Routing
-    biased: bool = False
-    num_local: int | None = None
-
-
-_DEEPSEEK_V3 = Routing(8, 8, 4, "sigmoid", routed_scaling_factor=2.5)
-_KIMI_K2 = Routing(8, scoring_func="sigmoid", routed_scaling_factor=2.827)
-_DEEPSEEK_V2 = Routing(6, 8, 3, renormalize=False, routed_scaling_factor=16)
-SHAPES = {
-    "deepseek-v3-tp8": Shape(256, 7168, 256, _DEEPSEEK_V3, biased=True),
-    "deepseek-v3-ep8": Shape(256, 7168, 2048, _DEEPSEEK_V3, biased=True, num_local=32),
-    "kimi-k2-tp8": Shape(384, 7168, 256, _KIMI_K2, biased=True),
-    "deepseek-v2-tp4": Shape(160, 5120, 384, _DEEPSEEK_V2),
-    "qwen3-30b-a3b": Shape(128, 2048, 768, Routing(8)),
-    "qwen3.5-35b": Shape(256, 2048, 512, Routing(8)),
-    "qwen3-next-tp2": Shape(512, 2048, 256, Routing(10)),
-}
+STATIC_SCALES = {"a13_scale": 1 / 56, "a2_scale": 0.25}  # they suit inputs of unit size
 
 
 class Inputs:
@@ -51,9 +23,9 @@ class Inputs:
     def normal(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(size, generator=self.generator, device=self.device, dtype=dtype)
 
-    def routing(self, shape: Shape) -> Routing:
-        bias = 0.02 * self.normal(shape.num_experts) if shape.biased else None
-        return dataclasses.replace(shape.routing, e_score_correction_bias=bias)
+    def routing(self, layer: Layer) -> Routing:
+        bias = 0.02 * self.normal(layer.num_experts) if layer.biased else None
+        return dataclasses.replace(layer.routing, e_score_correction_bias=bias)
 
     def logits(
         self, tokens: int, num_experts: int, dtype: torch.dtype = torch.float32, skew: float = 0.0
@@ -81,17 +53,23 @@ class Inputs:
             logits = torch.where(close, self.normal(*logits.shape).to(logits.dtype), logits)
         return logits
 
-    def experts(self, shape: Shape, weight_format: str = "fp8_block", **options: Any) -> Experts:
-        """Weights in one of `FORMATS` that keep unit inputs near unit size."""
-        if weight_format not in FORMATS:
-            raise ValueError(f"weight_format is {weight_format!r}; it needs one of {FORMATS}")
-        count = shape.num_local or shape.num_experts
-        w13, w13_scale = self._weights(count, 2 * shape.intermediate, shape.hidden, weight_format)
-        w2, w2_scale = self._weights(count, shape.hidden, shape.intermediate, weight_format)
-        if shape.num_local is not None:
-            ids = torch.arange(shape.num_experts, dtype=torch.int32, device=self.device)
-            options = {"expert_map": ids.masked_fill(ids >= count, -1), **options}
-        return Experts(w13, w2, w13_scale, w2_scale, BLOCK_SHAPES.get(weight_format), **options)
+    def experts(self, layer: Layer, **options: Any) -> Experts:
+        """Weights that keep unit inputs near unit size. `options` override fields of `Experts`."""
+        if layer.format not in FORMATS:
+            raise ValueError(f"format is {layer.format!r}; it needs one of {FORMATS}")
+        count = layer.num_held
+        w13, w13_scale = self._weights(count, 2 * layer.intermediate, layer.hidden, layer.format)
+        w2, w2_scale = self._weights(count, layer.hidden, layer.intermediate, layer.format)
+        fields: dict[str, Any] = {
+            name: getattr(layer, name)
+            for name in ("activation", "swiglu_limit", "ue8m0_activations", "batch_invariant")
+        }
+        if layer.static_scales:
+            fields |= {n: torch.tensor(s, device=self.device) for n, s in STATIC_SCALES.items()}
+        if layer.num_local is not None:
+            ids = torch.arange(layer.num_experts, dtype=torch.int32, device=self.device)
+            fields["expert_map"] = ids.masked_fill(ids >= count, -1)
+        return Experts(w13, w2, w13_scale, w2_scale, layer.block_shape, **fields | options)
 
     def _weights(
         self, count: int, rows: int, columns: int, weight_format: str

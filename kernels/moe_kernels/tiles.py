@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts
+from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K
 from moe_kernels.constant import Constant
 from moe_kernels.fp8 import E4M3, cdiv
+from moe_kernels.layer import Layer
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
@@ -47,34 +48,7 @@ def machine_of(device: torch.device) -> Machine:
     return Machine(gpu.multi_processor_count, memory, gpu.major >= 9, hopper=gpu.major == 9)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What the choice of tiles depends on, apart from the token count and the machine."""
-
-    num_experts: int
-    hidden: int
-    intermediate: int
-    top_k: int
-    dtype: torch.dtype
-    group: int
-    scale_rows: int | None  # the height of a weight block, if scales change along a row
-    batch_invariant: bool = False
-    batched: bool = False
-
-    @classmethod
-    def of(cls, experts: Experts, top_k: int, *, batched: bool = False) -> "Problem":
-        """`batched` is for `batched_experts`, where a token count means the capacity."""
-        return cls(
-            max(experts.num_global, 1),
-            experts.hidden,
-            experts.intermediate,
-            top_k,
-            experts.w13.dtype,
-            experts.group,
-            experts.block_shape[0] if experts.block_shape else None,
-            experts.batch_invariant,
-            batched,
-        )
+Problem = Layer  # what the tiles are chosen for: `Problem.of(experts, top_k)`
 
 
 @dataclass(frozen=True)
@@ -111,61 +85,61 @@ class Plan:
     specialized: bool = False
 
 
-def choose(problem: Problem, tokens: int, machine: Machine, tuning: str | None = None) -> Plan:
+def choose(layer: Layer, tokens: int, machine: Machine, tuning: str | None = None) -> Plan:
     """The plan that a call gets: `tuning`'s if it covers `tokens`, else the rule's."""
     for first, last, plan in load_tuning(tuning) if tuning is not None else ():
         if first <= tokens <= last:
-            if fault := _fault(plan, problem, tokens):
+            if fault := _fault(plan, layer, tokens):
                 raise ValueError(
                     f"tuning for {first} to {last} tokens cannot run: it needs {fault}"
                 )
-            return plan if _can_specialize(problem, machine) else replace(plan, specialized=False)
-    if tokens <= DECODE_TOKENS and _can_decode(problem):
-        return _decode_plan(problem, next(t for t in (4, 8, 16) if t >= tokens), machine)
-    return _batch_plan(problem, _token_tile(problem, tokens), machine)
+            return plan if _can_specialize(layer, machine) else replace(plan, specialized=False)
+    if tokens <= DECODE_TOKENS and _can_decode(layer):
+        return _decode_plan(layer, next(t for t in (4, 8, 16) if t >= tokens), machine)
+    return _batch_plan(layer, _token_tile(layer, tokens), machine)
 
 
 def token_counts(
-    problem: Problem, max_tokens: int, machine: Machine, tuning: str | None = None
+    layer: Layer, max_tokens: int, machine: Machine, tuning: str | None = None
 ) -> list[int]:
     """The lowest token count that gets each of the plans used up to `max_tokens`."""
     edges = {1, 5, 9, DECODE_TOKENS + 1}
-    edges |= {most + 1 for _, most in _token_tile_limits(problem)}
+    edges |= {most + 1 for _, most in _token_tile_limits(layer)}
     for first, last, _ in load_tuning(tuning) if tuning is not None else ():
         edges |= {first, last + 1}
     lowest: dict[Plan, int] = {}
     for tokens in sorted(edge for edge in edges if 1 <= edge <= max_tokens):
-        lowest.setdefault(choose(problem, tokens, machine, tuning), tokens)
+        lowest.setdefault(choose(layer, tokens, machine, tuning), tokens)
     return list(lowest.values())
 
 
-def candidates(problem: Problem, tokens: int, machine: Machine) -> list[Plan]:
+def candidates(layer: Layer, tokens: int, machine: Machine) -> list[Plan]:
     """Plans worth timing, the rule's first.
 
     Each differs from the rule's plan for its path in one product, so the best `gate_up` and the
     best `down` of a path can be combined.
     """
-    rule = choose(problem, tokens, machine)
-    if problem.batch_invariant:
+    rule = choose(layer, tokens, machine)
+    if layer.batch_invariant:
         return [rule]
     plans = [rule]
     if rule.path == "decode":
         plans.append(replace(rule, prefetch=not rule.prefetch))
-        plans.append(_batch_plan(problem, 16, machine))
-    if _can_specialize(problem, machine):
+        plans.append(_batch_plan(layer, 16, machine))
+    if _can_specialize(layer, machine):
         plans += [replace(plan, specialized=True) for plan in plans]
     for name in ("gate_up", "down"):
-        for tile in _neighbours(rule, name, problem, machine):
+        for tile in _neighbours(rule, name, layer, machine):
             gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
             plans.append(replace(rule, gate_up=gate_up, down=down))
-    return [plan for plan in dict.fromkeys(plans) if not _fault(plan, problem, tokens)]
+    return [plan for plan in dict.fromkeys(plans) if not _fault(plan, layer, tokens)]
 
 
-def specialized_tuning(problem: Problem, machine: Machine) -> str:
+def specialized_tuning(layer: Layer, machine: Machine) -> str:
     """`Experts.tuning` that takes the Gluon kernels at every token count, where they can run."""
-    firsts = token_counts(problem, _MOST_TOKENS, machine)
+    firsts = token_counts(layer, _MOST_TOKENS, machine)
     lasts = [first - 1 for first in firsts[1:]] + [_MOST_TOKENS]
-    plans = (replace(choose(problem, first, machine), specialized=True) for first in firsts)
+    plans = (replace(choose(layer, first, machine), specialized=True) for first in firsts)
     return dump_tuning(zip(firsts, lasts, plans, strict=True))
 
 
@@ -209,46 +183,46 @@ def load_tuning(tuning: str) -> tuple[tuple[int, int, Plan], ...]:
     return tuple(ranges)
 
 
-def _can_decode(problem: Problem) -> bool:
+def _can_decode(layer: Layer) -> bool:
     """Decode orders its sums by the whole batch's experts, which it holds in registers."""
-    fits = problem.num_experts <= MAX_EXPERTS and problem.top_k <= MAX_TOP_K
-    return fits and not problem.batch_invariant and not problem.batched
+    fits = layer.num_experts <= MAX_EXPERTS and layer.top_k <= MAX_TOP_K
+    return fits and not layer.batch_invariant and not layer.batched
 
 
-def _can_specialize(problem: Problem, machine: Machine) -> bool:
+def _can_specialize(layer: Layer, machine: Machine) -> bool:
     block = SPECIALIZED_BLOCK
     return (
         machine.hopper
-        and not problem.batched
-        and (problem.dtype, problem.scale_rows, problem.group) == (E4M3, block, block)
-        and (problem.hidden % (2 * block), problem.intermediate % block) == (0, 0)
+        and not layer.batched
+        and (layer.weight_dtype, layer.scale_rows, layer.group) == (E4M3, block, block)
+        and (layer.hidden % (2 * block), layer.intermediate % block) == (0, 0)
     )
 
 
-def _token_tile_limits(problem: Problem) -> list[tuple[int, int]]:
+def _token_tile_limits(layer: Layer) -> list[tuple[int, int]]:
     """Each token tile but the widest, and the most tokens that it serves."""
-    if problem.batched:  # the capacity is a worst case, far above the usual count
+    if layer.batched:  # the capacity is a worst case, far above the usual count
         return [(16, 16), (32, 128)]
     # Narrow tiles leave room for the busier experts, since a second tile reads the weights again.
     # From 64 on the products are bound by arithmetic, and padding is what costs.
     mean_rows = {16: 8, 32: 20, 64: 96}
-    return [(tile, rows * problem.num_experts // problem.top_k) for tile, rows in mean_rows.items()]
+    return [(tile, rows * layer.num_experts // layer.top_k) for tile, rows in mean_rows.items()]
 
 
-def _token_tile(problem: Problem, tokens: int) -> int:
+def _token_tile(layer: Layer, tokens: int) -> int:
     widest = 128
-    if problem.dtype.itemsize == 4:  # no matrix instruction multiplies float32 exactly
+    if layer.weight_dtype.itemsize == 4:  # no matrix instruction multiplies float32 exactly
         widest = 16
-    elif problem.batched or problem.batch_invariant or (problem.scale_rows or 64) % 64:
+    elif layer.batched or layer.batch_invariant or (layer.scale_rows or 64) % 64:
         widest = 64
-    if problem.batch_invariant:
+    if layer.batch_invariant:
         return widest
-    fitting = [tile for tile, most in _token_tile_limits(problem) if tokens <= most]
+    fitting = [tile for tile, most in _token_tile_limits(layer) if tokens <= most]
     return min([*fitting, widest])
 
 
 @functools.cache
-def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
+def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     # Several programs to a multiprocessor: while one multiplies, the others' copies are in flight.
     down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
     gate_up = replace(down, tokens=tokens)
@@ -256,55 +230,55 @@ def _decode_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
         gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
     if machine == INTERPRETER:  # it pays for each operation, whatever the size
         gate_up = replace(gate_up, rows=8 * MMA_ROWS, occupancy=2)
-    gate_up = _fit(gate_up, "decode", "gate_up", problem, machine)
-    down = _fit(down, "decode", "down", problem, machine)
+    gate_up = _fit(gate_up, "decode", "gate_up", layer, machine)
+    down = _fit(down, "decode", "down", layer, machine)
     return Plan("decode", gate_up, down, prefetch=True)
 
 
 @functools.cache
-def _batch_plan(problem: Problem, tokens: int, machine: Machine) -> Plan:
+def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     rows = 256
-    if problem.dtype.itemsize == 4 or (problem.scale_rows or 128) % 128:
-        rows = 2 * max(problem.group, 64)
+    if layer.weight_dtype.itemsize == 4 or (layer.scale_rows or 128) % 128:
+        rows = 2 * max(layer.group, 64)
     gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
     if tokens < MMA_ROWS:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
     down = Tile(tokens, 128, warps=4, stages=6, occupancy=2)
     if tokens > MMA_ROWS:
         # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
-        narrow = span(problem.hidden, problem.intermediate, problem.group, gate_up) > 1
+        narrow = span(layer.hidden, layer.intermediate, layer.group, gate_up) > 1
         down = (
             replace(gate_up, rows=128, stages=6)
-            if narrow or problem.dtype == torch.float16
+            if narrow or layer.weight_dtype == torch.float16
             else gate_up
         )
     return Plan(
         "batch",
-        _fit(gate_up, "batch", "gate_up", problem, machine),
-        _fit(down, "batch", "down", problem, machine),
+        _fit(gate_up, "batch", "gate_up", layer, machine),
+        _fit(down, "batch", "down", layer, machine),
     )
 
 
-def _fit(tile: Tile, path: str, name: str, problem: Problem, machine: Machine) -> Tile:
+def _fit(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> Tile:
     """`tile` with as many of its stages as shared memory holds, and two at least."""
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
-    stage = tile.rows * problem.group * problem.dtype.itemsize
+    stage = tile.rows * layer.group * layer.weight_dtype.itemsize
     if path == "decode":  # activations wait unquantized, in one buffer fewer
         waiting = (
             DECODE_TOKENS
-            * problem.group
-            * (4 if name == "down" else max(problem.dtype.itemsize, 2))
+            * layer.group
+            * (4 if name == "down" else max(layer.weight_dtype.itemsize, 2))
         )
         stage, spare = stage + waiting, spare + waiting
     else:
-        stage += tile.tokens * problem.group * problem.dtype.itemsize
-        if name == "down" and span(problem.hidden, problem.intermediate, problem.group, tile) > 1:
+        stage += tile.tokens * layer.group * layer.weight_dtype.itemsize
+        if name == "down" and span(layer.hidden, layer.intermediate, layer.group, tile) > 1:
             # Outputs pass through shared memory while the next tile's copies are in flight.
             spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)
     return replace(tile, stages=max(2, min(tile.stages, spare // stage)))
 
 
-def _neighbours(rule: Plan, name: str, problem: Problem, machine: Machine) -> Iterator[Tile]:
+def _neighbours(rule: Plan, name: str, layer: Layer, machine: Machine) -> Iterator[Tile]:
     base: Tile = getattr(rule, name)
     if rule.path == "decode":
         shapes = [(base.tokens, 64, 4), (base.tokens, 128, 4), (base.tokens, 128, 8)]
@@ -317,12 +291,12 @@ def _neighbours(rule: Plan, name: str, problem: Problem, machine: Machine) -> It
         # Two accumulators and a block's product, against the registers that a thread can get.
         needed = 3 * tokens * rows // 2 // (32 * warps) + 60
         if needed <= min(255, 65536 // (32 * warps * occupancy)):
-            tile = _fit(Tile(tokens, rows, warps, 7, occupancy), rule.path, name, problem, machine)
+            tile = _fit(Tile(tokens, rows, warps, 7, occupancy), rule.path, name, layer, machine)
             if tile.stages > 2:
                 yield tile
 
 
-def _fault(plan: Plan, problem: Problem, tokens: int) -> str | None:
+def _fault(plan: Plan, layer: Layer, tokens: int) -> str | None:
     """What `plan` lacks to compute the right result, if anything."""
     for tile in (plan.gate_up, plan.down):
         if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps)):
@@ -330,7 +304,7 @@ def _fault(plan: Plan, problem: Problem, tokens: int) -> str | None:
         if tile.rows < MMA_ROWS:
             return f"at least {MMA_ROWS} rows"
     if plan.path == "decode":
-        if not _can_decode(problem):
+        if not _can_decode(layer):
             return "the batch path for this layer"
         if not max(tokens, 4) <= plan.gate_up.tokens <= plan.down.tokens == DECODE_TOKENS:
             return f"{max(tokens, 4)} to 16 tokens in gate_up, and 16 in down"
@@ -338,6 +312,6 @@ def _fault(plan: Plan, problem: Problem, tokens: int) -> str | None:
         return "the decode path to prefetch"
     elif min(plan.gate_up.tokens, plan.down.tokens) < 16:
         return "at least 16 tokens per tile"
-    elif plan.gate_up.rows < 2 * problem.group:
-        return f"at least {2 * problem.group} gate and up rows, to quantize whole groups"
+    elif plan.gate_up.rows < 2 * layer.group:
+        return f"at least {2 * layer.group} gate and up rows, to quantize whole groups"
     return None

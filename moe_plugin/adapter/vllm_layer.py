@@ -29,7 +29,7 @@ E8M0 = "VLLM_USE_DEEP_GEMM_E8M0"
 def router_for(workload: Workload) -> Any:
     """The factor goes to the router, where it costs vLLM no launch of its own."""
     _start(workload.device)
-    routing, shape = workload.routing, workload.spec.shape
+    routing, shape = workload.routing, workload.layer
     factor = float(routing.routed_scaling_factor or 1)
     return create_fused_moe_router(
         top_k=routing.top_k,
@@ -116,17 +116,17 @@ class VllmLayer:
 
     def _config(self, backend: str) -> Any:
         """Rank 0's. A tensor-parallel shard is described as a whole layer of that width."""
-        spec, experts = self.workload.spec, self.workload.copies[0]
+        layer, experts = self.workload.layer, self.workload.copies[0]
         parallel = moe.FusedMoEParallelConfig.make_no_parallel()
-        parallel.ep_size = fp8.cdiv(spec.shape.num_experts, spec.num_local)
+        parallel.ep_size = fp8.cdiv(layer.num_experts, layer.num_held)
         parallel.use_ep = parallel.ep_size > 1
         return moe.FusedMoEConfig(
-            num_experts=spec.shape.num_experts,
-            experts_per_token=spec.shape.routing.top_k,
+            num_experts=layer.num_experts,
+            experts_per_token=layer.routing.top_k,
             hidden_dim=experts.hidden,
             intermediate_size=experts.intermediate,
-            num_local_experts=spec.num_local,
-            num_logical_experts=spec.shape.num_experts,
+            num_local_experts=layer.num_held,
+            num_logical_experts=layer.num_experts,
             activation=MoEActivation(experts.activation),
             device=self.workload.device,
             routing_method=self.router.kernel_routing_method_type,
@@ -138,7 +138,7 @@ class VllmLayer:
 
     @property
     def _per_channel(self) -> bool:
-        return self.workload.spec.weight_format == "fp8_channel"
+        return self.workload.layer.format == "fp8_channel"
 
     def _select(self, experts: Experts) -> tuple[Any, Any]:
         if not experts.quantized:

@@ -1,24 +1,15 @@
 """What is measured: one rank's share of a layer, given by hand or read from a model's config."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from moe_kernels import Routing, fp8, reference, shapes
+from moe_kernels import Layer, Routing, fp8, reference, shapes
 from moe_plugin.audit.factor import FactorError, configured_factor
 from moe_plugin.model_config import ConfigError, read_config
 from moe_plugin.quirks import BIASED_SIGMOID
-
-# The clamp is low enough to bite on unit inputs, so that a contender that ignores it is caught.
-MODIFIERS: dict[str, dict[str, Any]] = {
-    "static": {"a13_scale": 1 / 56, "a2_scale": 0.25},
-    "clamp": {"swiglu_limit": 2.0},
-    "gelu": {"activation": "gelu"},
-    "gelu_tanh": {"activation": "gelu_tanh"},
-}
-WEIGHT_FORMATS = tuple(name for name in shapes.FORMATS if name != "fp32")
 
 # The spellings of each size, the most specific first.
 EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -43,44 +34,19 @@ BIAS = ("moe_router_enable_expert_bias", "use_routing_bias", "use_expert_bias")
 ACTIVATIONS = {"silu": "", "swish": "", "gelu": "+gelu", "gelu_pytorch_tanh": "+gelu_tanh"}
 
 
-@dataclass(frozen=True)
-class Spec:
-    """`format` is one of `WEIGHT_FORMATS`, then any of `MODIFIERS`, as in `fp8_tensor+static`."""
-
-    name: str
-    shape: shapes.Shape
-    format: str = "fp8_block"
-
-    def __post_init__(self) -> None:
-        weights, *modifiers = self.format.split("+")
-        if weights not in WEIGHT_FORMATS or not MODIFIERS.keys() >= set(modifiers):
-            raise ConfigError(
-                f"the format is {self.format!r}; it needs one of {', '.join(WEIGHT_FORMATS)}, "
-                f"then any of +{', +'.join(MODIFIERS)}"
-            )
-        if "static" in modifiers and weights != "fp8_tensor":
-            raise ConfigError(f"the format is {self.format!r}; +static needs fp8_tensor")
-        try:
-            reference.grouped_topk(torch.zeros(1, self.shape.num_experts), self.shape.routing)
-        except ValueError as error:
-            raise ConfigError(f"our kernels cannot route {self.name}: {error}") from error
-
-    @property
-    def weight_format(self) -> str:
-        return self.format.partition("+")[0]
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The `Experts` fields that the modifiers set, with scales as plain numbers."""
-        chosen = [MODIFIERS[name] for name in self.format.split("+")[1:]]
-        return {key: value for fields in chosen for key, value in fields.items()}
-
-    @property
-    def num_local(self) -> int:
-        return self.shape.num_local or self.shape.num_experts
+def checked(layer: Layer, label: str) -> Layer:
+    """`layer` in the format that `label` names. Raises `ConfigError` if we cannot compute it."""
+    try:
+        reference.grouped_topk(torch.zeros(1, layer.num_experts), layer.routing)
+    except ValueError as error:
+        raise ConfigError(f"our kernels cannot route {layer.name}: {error}") from error
+    try:
+        return layer.labelled(label)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
 
 
-def model_spec(model: str, ranks: int, expert_parallel: bool, format: str | None = None) -> Spec:
+def model_spec(model: str, ranks: int, expert_parallel: bool, format: str | None = None) -> Layer:
     """The first rank's share of `model`'s MoE layers. `format` replaces the config's."""
     whole = read_config(model)
     config = _flatten(whole)
@@ -112,10 +78,10 @@ def model_spec(model: str, ranks: int, expert_parallel: bool, format: str | None
         factor,
     )
     biased = like_v3 or config.get("topk_method") == "noaux_tc" or bool(_first(config, BIAS, False))
-    shape = shapes.Shape(count, hidden, inner, routing, biased, num_local)
+    shape = Layer(count, hidden, inner, routing, biased, num_local)
     weights, plus, modifiers = (format or _weights(config) + _activation(config)).partition("+")
     name = model if ranks == 1 else f"{model}-{'ep' if num_local else 'tp'}{ranks}"
-    return Spec(name, shape, _fit_blocks(weights, shape) + plus + modifiers)
+    return checked(replace(shape, name=name), _fit_blocks(weights, shape) + plus + modifiers)
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +151,7 @@ def _activation(config: dict[str, Any]) -> str:
     return ACTIVATIONS[name] or ("+clamp" if config.get("swiglu_limit") else "")
 
 
-def _fit_blocks(weights: str, shape: shapes.Shape) -> str:
+def _fit_blocks(weights: str, shape: Layer) -> str:
     """vLLM cuts the checkpoint's blocks finer where they do not divide a shard."""
     block = shapes.BLOCK_SHAPES.get(weights)
     if block is None or shape.intermediate % block[0] == 0:

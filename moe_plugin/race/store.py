@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import triton
 
-from moe_kernels import Experts, fp8, shapes, tiles
+import moe_kernels
+from moe_kernels import tiles
 from moe_plugin.log import logger
 
 FORMAT_VERSION = 1
@@ -141,19 +142,17 @@ def _parse(content: Any, layer: Layer, device: torch.device) -> Tuned:
     if not isinstance(content["ours_faster"], bool):
         raise ValueError(f"ours_faster is {content['ours_faster']!r}")
     tuning = None if content["tuning"] is None else json.dumps(content["tuning"])
+    whole = moe_kernels.Layer(
+        layer.num_experts,
+        layer.hidden,
+        layer.intermediate,
+        moe_kernels.Routing(layer.top_k),
+        format=layer.format,
+    )
     for entry in tiles.load_tuning(tuning) if tuning else ():
         alone = tiles.dump_tuning([entry])  # or an earlier range that overlaps it would answer
-        tiles.choose(_problem(layer), entry[1], tiles.machine_of(device), alone)  # raises if unfit
+        tiles.choose(whole, entry[1], tiles.machine_of(device), alone)  # raises if unfit
     return Tuned(tuning, ranges, content["ours_faster"])
-
-
-def _problem(layer: Layer) -> tiles.Problem:
-    dtype = shapes.FLOAT_FORMATS.get(layer.format, fp8.E4M3)
-    w2 = torch.empty(
-        layer.num_experts, layer.hidden, layer.intermediate, dtype=dtype, device="meta"
-    )
-    experts = Experts(w2, w2, block_shape=shapes.BLOCK_SHAPES.get(layer.format))
-    return tiles.Problem.of(experts, layer.top_k)
 
 
 @functools.cache  # every layer of a model asks

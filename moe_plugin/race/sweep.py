@@ -21,7 +21,7 @@ def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
     "tried", and why each of the "rejected" was. If the rule's own plan fails, it is that error.
     """
     workload, tokens = case.workload, case.tokens
-    cell = (workload.spec.format, workload.spec.name, tokens)
+    cell = (workload.layer.label, workload.layer.name, tokens)
     if done := journal.results.get(("sweep", *cell)):
         return done
 
@@ -29,7 +29,7 @@ def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
         work = partial(case.measure, workload.ours(plan, tokens), ours=True)
         return journal.attempt((stage, *cell, repr(plan)), work, suspect=f"{cell[:2]} {plan}")
 
-    plans = tiles.candidates(workload.problem, tokens, tiles.machine_of(workload.device))
+    plans = tiles.candidates(workload.layer, tokens, tiles.machine_of(workload.device))
     rule, step = plans[0], max(timing.cores(), 4)
     results = {rule: measure(rule)}
     if "us" not in results[rule]:

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from moe_kernels import tiles
+from moe_kernels import Layer, tiles
 from moe_plugin import settings
 from moe_plugin.race import store, timing
 from moe_plugin.race.journal import Journal, Result, WorkerError, supervise
-from moe_plugin.race.spec import Spec, model_spec
+from moe_plugin.race.spec import model_spec
 from moe_plugin.race.sweep import NOISE, sweep
 from moe_plugin.race.workload import Case, Workload
 
@@ -59,9 +59,9 @@ class Point:
 
 def tune_model(arguments: argparse.Namespace, device: torch.device) -> int:
     ranks, whole_experts = arguments.tensor_parallel_size, arguments.enable_expert_parallel
-    spec = model_spec(arguments.model, ranks, whole_experts, arguments.format)
+    layer = model_spec(arguments.model, ranks, whole_experts, arguments.format)
     try:
-        tune(spec, device, arguments.seconds)
+        tune(layer, device, arguments.seconds)
     except (TuneError, WorkerError) as error:
         print(f"moe-plugin: nothing was saved: {error}", file=sys.stderr)
         return 1
@@ -71,31 +71,31 @@ def tune_model(arguments: argparse.Namespace, device: torch.device) -> int:
 
 
 def tune(
-    spec: Spec, device: torch.device, seconds: float, counts: Sequence[int] = TOKENS
+    layer: Layer, device: torch.device, seconds: float, counts: Sequence[int] = TOKENS
 ) -> Result:
     """Measure, print the gains and save the file. Returns what was saved, in short."""
-    start, shape = time.time(), spec.shape
+    start, shape = time.time(), layer
     store.folder().mkdir(parents=True, exist_ok=True)  # fail now, and not after the work
     print(
-        f"{spec.name} on {store.device_name(device)}: {spec.format}, {spec.num_local} of "
+        f"{layer.name} on {store.device_name(device)}: {layer.label}, {layer.num_held} of "
         f"{shape.num_experts} experts, hidden {shape.hidden}, shard {shape.intermediate}, "
         f"top-{shape.routing.top_k}",
         flush=True,
     )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "journal")
-        job = functools.partial(_measure, spec, device, counts, start + SWEEP_SHARE * seconds)
+        job = functools.partial(_measure, layer, device, counts, start + SWEEP_SHARE * seconds)
         supervise(job, path, start + seconds)
         journal = Journal(path)
-    points = [_point(spec, tokens, journal) for tokens in sorted(counts)]
+    points = [_point(layer, tokens, journal) for tokens in sorted(counts)]
     tuned = decide(points)
     saved = store.save(
         tuned,
         device=device,
         measured=[{**vars(point), "plan": point.plan and repr(point.plan)} for point in points],
-        format=spec.weight_format,
+        format=layer.format,
         num_experts=shape.num_experts,
-        num_local=spec.num_local,
+        num_local=layer.num_held,
         hidden=shape.hidden,
         intermediate=shape.intermediate,
         top_k=shape.routing.top_k,
@@ -135,7 +135,7 @@ def _mean_ratio(pairs: Iterable[tuple[float, float]]) -> float:
 
 
 def _measure(
-    spec: Spec, device: torch.device, counts: Sequence[int], deadline: float, journal: Journal
+    layer: Layer, device: torch.device, counts: Sequence[int], deadline: float, journal: Journal
 ) -> None:
     settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
     from rich.progress import track
@@ -143,14 +143,14 @@ def _measure(
     from moe_plugin.adapter.vllm_layer import VllmLayer
 
     logging.getLogger("vllm").setLevel(logging.ERROR)  # its advice would break up the progress bar
-    workload = Workload(spec, device)
+    workload = Workload(layer, device)
     cases = [Case(workload, tokens) for tokens in counts]
-    layer = functools.cache(functools.partial(VllmLayer, workload))
+    peer = functools.cache(functools.partial(VllmLayer, workload))
 
     def race(name: str, case: Case) -> Result:
         if name == "ours":
             return case.measure(workload.ours(), ours=True)
-        return layer(name).measure(case)
+        return peer(name).measure(case)
 
     timing.compile_together(functools.partial(workload.ours(), case.batches[0]) for case in cases)
     for name, case in track(list(itertools.product(CONTENDERS, cases)), "Racing vLLM  "):
@@ -160,13 +160,13 @@ def _measure(
             sweep(case, journal, deadline)
 
 
-def _point(spec: Spec, tokens: int, journal: Journal) -> Point:
+def _point(layer: Layer, tokens: int, journal: Journal) -> Point:
     results = {name: journal.results.get((name, tokens), {}) for name in CONTENDERS}
     for name in ("ours", "auto"):
         if "us" not in (result := results[name]):
             reason = result.get("error") or result.get("skipped") or "out of time; raise --seconds"
             raise TuneError(f"{CONTENDERS[name]} could not be timed on {tokens} tokens: {reason}")
-    swept = journal.results.get(("sweep", spec.format, spec.name, tokens), {})
+    swept = journal.results.get(("sweep", layer.label, layer.name, tokens), {})
     rule_us: float = swept.get("rule_us") or results["ours"]["us"]
     return Point(
         tokens,

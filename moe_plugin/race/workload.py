@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 import moe_kernels
-from moe_kernels import Experts, Routing, accuracy, fp8, reference, shapes, tiles
+from moe_kernels import Experts, Layer, Routing, accuracy, fp8, reference, shapes, tiles
 from moe_kernels.selftest import WEIGHT_ERROR
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result
-from moe_plugin.race.spec import Spec
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CACHE_MULTIPLE = 40  # the copies of the weights together are this many times the L2 cache
@@ -45,7 +44,7 @@ class Workload:
     On a CPU things are timed in earnest only if `native`, and otherwise run once.
     """
 
-    spec: Spec
+    layer: Layer
     device: torch.device
     rehearsal: bool = False
     native: bool = False
@@ -56,21 +55,16 @@ class Workload:
 
     @property
     def dtype(self) -> torch.dtype:
-        return shapes.FLOAT_FORMATS.get(self.spec.weight_format, torch.bfloat16)
+        return shapes.FLOAT_FORMATS.get(self.layer.format, torch.bfloat16)
 
     @cached_property
     def routing(self) -> Routing:
-        return shapes.Inputs(self.device, seed=1).routing(self.spec.shape)
+        return shapes.Inputs(self.device, seed=1).routing(self.layer)
 
     @cached_property
     def copies(self) -> list[Experts]:
         """The same weights at several addresses, so that a call finds none of them cached."""
-        options = {
-            name: torch.tensor(value, device=self.device) if name.endswith("_scale") else value
-            for name, value in self.spec.options.items()
-        }
-        inputs = shapes.Inputs(self.device, seed=2)
-        first = inputs.experts(self.spec.shape, self.spec.weight_format, **options)
+        first = shapes.Inputs(self.device, seed=2).experts(self.layer)
         count = 1
         if self.timed:
             cache = CPU_CACHE_BYTES
@@ -78,10 +72,6 @@ class Workload:
                 cache = torch.cuda.get_device_properties(self.device).L2_cache_size
             count = min(fp8.cdiv(CACHE_MULTIPLE * cache, weight_bytes(first)), MAX_COPIES)
         return [first, *(cloned(first) for _ in range(count - 1))]
-
-    @cached_property
-    def problem(self) -> tiles.Problem:
-        return tiles.Problem.of(self.copies[0], self.routing.top_k)
 
     def ours(self, plan: tiles.Plan | None = None, tokens: int = 0) -> Run:
         """Our layer with the rule's tiles, or with `plan` at `tokens`."""
@@ -109,7 +99,7 @@ class Case:
     @cached_property
     def batches(self) -> list[Batch]:
         """The one that gives this rank the most work comes first, and is the one checked."""
-        workload, shape = self.workload, self.workload.spec.shape
+        workload, shape = self.workload, self.workload.layer
         inputs = shapes.Inputs(workload.device, seed=self.tokens + 2)
         budget = 64 if workload.native else 2048  # tokens in all
         count = min(max(budget // self.tokens, CALLS[0]), CALLS[1])
@@ -129,7 +119,7 @@ class Case:
 
     def local(self, logits: Tensor) -> Tensor:
         """Which of the chosen experts this rank holds. It holds the first ones."""
-        return self.ids(logits) < self.workload.spec.num_local
+        return self.ids(logits) < self.workload.layer.num_held
 
     def measure(self, run: Run, *, ours: bool) -> Result:
         """Check `run`, time it, and check what the timed calls gave. Raises `KernelMismatch`."""
@@ -163,7 +153,7 @@ class Case:
 
     def _logits(self, inputs: shapes.Inputs) -> Tensor:
         """The chosen experts lead by a margin, so that no rounding or tie rule changes them."""
-        count = self.workload.spec.shape.num_experts
+        count = self.workload.layer.num_experts
         logits = inputs.logits(self.tokens, count, skew=SKEWS[self.draw])
         shift = torch.full_like(logits, -MARGIN).scatter_(1, self.ids(logits), MARGIN)
         return (logits + shift).to(self.workload.dtype)
@@ -192,7 +182,7 @@ class Case:
 
     def _spread(self, weights: Tensor, ids: Tensor) -> Tensor:
         """[rows, experts] weights, in which the order of a row's choices does not show."""
-        every = torch.arange(self.workload.spec.shape.num_experts, device=ids.device)
+        every = torch.arange(self.workload.layer.num_experts, device=ids.device)
         return (weights.float()[..., None] * (ids[..., None] == every)).sum(1)
 
 

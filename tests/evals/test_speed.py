@@ -12,14 +12,12 @@ import torch
 import moe_kernels
 from evals.speed import bootstrap, cli, floor, layers, peers, results, suite
 from evals.speed.steps import Session
-from moe_kernels import Routing
-from moe_kernels.shapes import Shape
+from moe_kernels import Layer, Routing
 from moe_plugin.race.journal import Journal
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import Case, Workload
 
 CPU = torch.device("cpu")
-TINY = Spec("tiny", Shape(8, 128, 128, Routing(2)))
+TINY = Layer(8, 128, 128, Routing(2), name="tiny")
 
 
 def jobs_of(*words):
@@ -122,7 +120,7 @@ def test_layers_compile_side_by_side_and_those_figures_are_dropped(tmp_path, mon
 
 
 def test_the_floor_counts_each_chosen_expert_once():
-    everyone = Spec("all", Shape(2, 128, 256, Routing(2)), "bf16")
+    everyone = Layer(2, 128, 256, Routing(2), name="all").labelled("bf16")
     needs = floor.demand(Case(Workload(everyone, CPU), 5))
     weights = 3 * 128 * 256
     assert needs["bytes"] == 2 * (2 * weights + 2 * 5 * 128 + 5 * 2)
@@ -133,7 +131,7 @@ def test_the_floor_counts_each_chosen_expert_once():
 
 
 def test_skew_crowds_tokens_onto_fewer_experts():
-    workload = Workload(Spec("wide", Shape(64, 128, 128, Routing(2))), CPU)
+    workload = Workload(Layer(64, 128, 128, Routing(2), name="wide"), CPU)
     uniform, skewed = (floor.demand(Case(workload, 64, draw)) for draw in ("uniform", "skewed"))
     assert skewed["bytes"] < 0.8 * uniform["bytes"]
 
@@ -144,10 +142,10 @@ def test_shapes_and_models_are_crossed_with_formats(tmp_path):
     config.write_text(json.dumps({"num_local_experts": 8, "num_experts_per_tok": 2} | sizes))
     layers = ["--shapes", "32,256,128,4,8", "--models", str(config), "-tp", "4"]
     jobs = jobs_of(*layers, "--formats", "bf16", "fp8_channel")
-    assert [(job.spec.format, job.spec.num_local, job.spec.shape.hidden) for job in jobs] == [
+    assert [(job.layer.label, job.layer.num_held, job.layer.hidden) for job in jobs] == [
         (name, 8, hidden) for name in ("bf16", "fp8_channel") for hidden in (256, 64)
     ]
-    assert {job.spec.shape.intermediate for job in jobs} == {128}
+    assert {job.layer.intermediate for job in jobs} == {128}
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,16 @@ import pytest
 import torch
 
 from evals.speed import bootstrap, cpu_serving, peers, suite
-from moe_kernels import Routing
-from moe_kernels.shapes import Shape
+from moe_kernels import Layer, Routing
 from moe_plugin.race import timing
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.workload import Case, Workload
 
 
 def test_transformers_is_checked_and_timed_as_a_peer(monkeypatch):
     monkeypatch.setattr(timing, "CPU_SECONDS", 0)
-    job = suite.native(suite.Job(Spec("tiny", Shape(8, 128, 128, Routing(2)), "bf16")))
+    job = suite.native(suite.Job(Layer(8, 128, 128, Routing(2), name="tiny").labelled("bf16")))
     assert peers.applicable("layer", job) == ["ktransformers", "zentorch", "transformers"]
-    workload = Workload(job.spec, torch.device("cpu"), native=True)
+    workload = Workload(job.layer, torch.device("cpu"), native=True)
     assert peers.make("transformers", workload)(Case(workload, 5))["us"] > 0
     assert len(workload.copies) > 1
 

@@ -20,7 +20,8 @@ sys.path.append(str(Path(__file__).parents[2]))
 
 from evals.speed.machine_code import describe
 from evals.speed.offline import compile_instead_of_running, empty, layer_of
-from moe_kernels import Experts, Routing, fp8, shapes, tiles
+from evals.speed.shapes import SHAPES, TOKENS
+from moe_kernels import Experts, Routing, fp8, tiles
 from moe_kernels.gpu import layer
 
 MAX_TOKENS = 65536
@@ -48,12 +49,12 @@ def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> N
 
 def survey(target: str, kernels: dict[str, Any]) -> Iterator[dict[str, Any]]:
     name, weight_format, *scope = target.split(":")
-    routing, experts = layer_of(shapes.SHAPES[name], weight_format)
+    routing, experts = layer_of(replace(SHAPES[name], format=weight_format))
     problem, machine = tiles.Problem.of(experts, routing.top_k), tiles.machine_of(experts.w2.device)
     if "gluon" in scope:
         experts = replace(experts, tuning=tiles.specialized_tuning(problem, machine))
     counts = tiles.token_counts(problem, MAX_TOKENS, machine, experts.tuning)
-    later = (*range(1, 34), *shapes.TOKENS, MAX_TOKENS - 1)
+    later = (*range(1, 34), *TOKENS, MAX_TOKENS - 1)
     if "ends" in scope:
         counts, later = (1, 17, MAX_TOKENS), ()
     for late, token_counts in ((False, counts), (True, later)):

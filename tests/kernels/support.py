@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from moe_kernels import Experts, Routing, fused_experts, reference, shapes, tiles
+from moe_kernels import Experts, Layer, Routing, fused_experts, reference, shapes, tiles
 from moe_kernels.accuracy import compare, tolerance
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HOPPER = tiles.machine_of(torch.device(DEVICE)).hopper
 DECODE, BATCH = 3, 19  # a token count for each path
-SMALL = shapes.Shape(8, 256, 128, Routing(3, 4, 2, "sigmoid", True, 2.5), biased=True)
+SMALL = Layer(8, 256, 128, Routing(3, 4, 2, "sigmoid", True, 2.5), biased=True)
 
 both_paths = pytest.mark.parametrize("tokens", [DECODE, BATCH], ids=["decode", "batch"])
 only_triton = pytest.mark.backends("triton")
@@ -42,7 +42,10 @@ class Case:
 
 def make_case(tokens, weight_format="fp8_block", shape=SMALL, *, dtype=None, seed=0, **options):
     inputs = shapes.Inputs(DEVICE, seed)
-    routing, experts = inputs.routing(shape), inputs.experts(shape, weight_format, **options)
+    routing, experts = (
+        inputs.routing(shape),
+        inputs.experts(replace(shape, format=weight_format), **options),
+    )
     dtype = dtype or shapes.FLOAT_FORMATS.get(weight_format, torch.bfloat16)
     x = inputs.normal(tokens, shape.hidden, dtype=dtype)
     logits = inputs.decisive(inputs.logits(tokens, shape.num_experts), routing)

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch.nn import functional
 
-from moe_kernels import KernelMismatch, Routing, fp8, fused_experts, reference, shapes
+from moe_kernels import KernelMismatch, Layer, Routing, fp8, fused_experts, reference, shapes
 from moe_kernels.interpreter import mend
 from tests.kernels.support import DEVICE, SMALL, both_paths, make_case, tensor
 
@@ -110,7 +110,7 @@ def with_vllm(case):
 @pytest.mark.parametrize("tokens", [16, 32], ids=["decode", "batch"])
 @pytest.mark.parametrize("weight_format", ["fp8_block", "bf16"])
 def test_no_more_error_than_vllm(weight_format, tokens):
-    case = make_case(tokens, weight_format, shapes.Shape(4, 256, 512, Routing(4)))
+    case = make_case(tokens, weight_format, Layer(4, 256, 512, Routing(4)))
     exact = in_float64(case)
     theirs = (with_vllm(case) - exact).norm() / exact.norm()
     ours = fused_experts(case.x, case.weights, case.ids, case.experts)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from evals.speed.offline import MACHINES
+from evals.speed.shapes import SHAPES
 from moe_kernels import shapes, tiles
 from tests.kernels.support import only_triton
 
@@ -26,7 +27,7 @@ OTHERS = {
 READ_THE_LIST_EARLY = {"decode_down_kernel", "stream_down_kernel"}
 REGISTERS, RESERVED_SHARED = 65536, 1024  # per multiprocessor, and per program
 TARGETS = [
-    *(f"{name}:fp8_block" for name in shapes.SHAPES if name != "qwen3-30b-a3b"),
+    *(f"{name}:fp8_block" for name in SHAPES if name != "qwen3-30b-a3b"),
     "qwen3-30b-a3b:fp8_block:all",
     *(f"qwen3-30b-a3b:{name}:ends" for name in shapes.FORMATS if name != "fp8_block"),
 ]

@@ -8,7 +8,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_kernels import Experts, Routing, fp8, fused_experts, fused_moe, reference, shapes, tiles
+from moe_kernels import (
+    Experts,
+    Layer,
+    Routing,
+    fused_experts,
+    fused_moe,
+    reference,
+    shapes,
+    tiles,
+)
 from moe_kernels.config import ACTIVATIONS
 from tests.kernels import sanitizer
 from tests.kernels.support import (
@@ -49,10 +58,10 @@ def test_token_counts_with_a_deepseek_router(tokens):
 @only_triton
 def test_the_tiles_an_h100_gets(tokens, intermediate, monkeypatch):
     """`tokens` picks DeepSeek's plan. It runs on a few busy experts, with the H100's splits."""
-    problem = tiles.Problem(256, 7168, intermediate, 8, fp8.E4M3, 128, 128)
+    problem = Layer(256, 7168, intermediate, Routing(8))
     plan = tiles.choose(problem, tokens, tiles.H100)
     rows = tokens if plan.path == "decode" else plan.gate_up.tokens + 7
-    case = make_case(rows, shape=shapes.Shape(2, 512, intermediate, Routing(2 - (rows < 17))))
+    case = make_case(rows, shape=Layer(2, 512, intermediate, Routing(2 - (rows < 17))))
     case.experts = with_plan(case.experts, rows, plan)
     if DEVICE == "cpu":
         monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=6))
@@ -150,7 +159,7 @@ def test_an_expert_named_twice_counts_twice(tokens):
 
 @both_paths
 def test_a_shared_expert_appended_to_the_ids(tokens):
-    case = make_case(tokens, shape=shapes.Shape(33, 128, 128, Routing(3)))
+    case = make_case(tokens, shape=Layer(33, 128, 128, Routing(3)))
     case.ids %= 2
     case.ids[:, -1], case.weights[:, -1] = 32, 1.0
     case.run()
@@ -239,7 +248,7 @@ def test_any_shape_type_and_strides(data):
     weight_format = draw(*shapes.FORMATS)
     count = draw(1, 2, 3, 5)
     hidden, intermediate = draw(1, 40, 128, 200, 257), draw(1, 16, 64, 136, 192)
-    shape = shapes.Shape(count, hidden, intermediate, Routing(draw(*range(1, count + 1))))
+    shape = Layer(count, hidden, intermediate, Routing(draw(*range(1, count + 1))))
     case = make_case(
         draw(1, 2, 7, 13, 17, 40, 131),
         weight_format,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moe_kernels
-from moe_kernels import Experts, check_scales, fp8, fused_experts, reference, shapes
+from moe_kernels import Experts, Layer, check_scales, fp8, fused_experts, reference, shapes
 from moe_kernels.accuracy import compare, tolerance
 from tests.kernels.support import DEVICE, both_paths, make_case, restride, tensor
 
@@ -67,7 +67,7 @@ def test_every_e4m3_value_dequantizes_exactly(with_nan):
 @both_paths
 @UE8M0_DTYPES
 def test_ue8m0_weight_scales(tokens, dtype):
-    case = make_case(tokens, shape=shapes.Shape(2, 640, 128, moe_kernels.Routing(2)))
+    case = make_case(tokens, shape=Layer(2, 640, 128, moe_kernels.Routing(2)))
     case.x *= 2**-8
     scales = {}
     for name in ("w13_scale", "w2_scale"):  # bytes on both sides of 128
@@ -93,7 +93,7 @@ def test_ue8m0_weight_scales(tokens, dtype):
     ],
 )
 def test_input_that_is_already_fp8(tokens, weight_format, form):
-    case = make_case(tokens, weight_format, shapes.Shape(2, 640, 128, moe_kernels.Routing(2)))
+    case = make_case(tokens, weight_format, Layer(2, 640, 128, moe_kernels.Routing(2)))
     block = {"groups": (1, 128), "packed": (1, 128), "tokens": (1, 640)}.get(form, (tokens, 640))
     spread = shapes.Inputs(DEVICE).normal(tokens, 5).exp().repeat_interleave(128, 1)
     case.x, scale = fp8.quantize(case.x * spread * 100, block, ue8m0=form == "packed")
@@ -107,7 +107,7 @@ def test_input_that_is_already_fp8(tokens, weight_format, form):
 @both_paths
 @pytest.mark.parametrize("halves", [False, True], ids=["one grid", "a grid for each half"])
 def test_blocks_that_do_not_divide_the_shard(tokens, halves):
-    case = make_case(tokens, "fp32", shapes.Shape(4, 200, 192, moe_kernels.Routing(2)))
+    case = make_case(tokens, "fp32", Layer(4, 200, 192, moe_kernels.Routing(2)))
     exact, block = case.experts, (128, 128)
     exact.w13[:, 192:] *= 8
     w13, w13_scale = fp8.quantize(exact.w13.view(4, 1 + halves, -1, 200), block)
@@ -126,7 +126,7 @@ def test_blocks_that_do_not_divide_the_shard(tokens, halves):
 @pytest.mark.parametrize("module", [moe_kernels, reference], ids=["triton", "reference"])
 def test_the_batched_layout(module, weight_format, form, launches):
     capacity, counts = 40, [0, 40, 1, 33, 99, -1]
-    case = make_case(6 * capacity, weight_format, shapes.Shape(6, 256, 128, moe_kernels.Routing(1)))
+    case = make_case(6 * capacity, weight_format, Layer(6, 256, 128, moe_kernels.Routing(1)))
     used = (torch.arange(capacity, device=DEVICE) < tensor(counts)[:, None]).flatten()
     case.x[~used], scale, stored = math.nan, None, None
     if form:

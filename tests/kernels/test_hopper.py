@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_kernels import Routing, fp8, fused_experts, fused_moe, shapes, tiles
+from moe_kernels import Layer, Routing, fp8, fused_experts, fused_moe, tiles
 from tests.kernels import gluon_interpreter, support
 from tests.kernels.support import (
     DEVICE,
@@ -56,14 +56,14 @@ def moe(launches):
 @pytest.mark.parametrize("tokens", [1, 5, 8, 9, 16])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(256, 128), (1280, 384)])
 def test_decode(tokens, hidden, intermediate, moe):
-    shape = shapes.Shape(4, hidden, intermediate, Routing(2, routed_scaling_factor=2.5))
+    shape = Layer(4, hidden, intermediate, Routing(2, routed_scaling_factor=2.5))
     case = make_case(tokens, shape=shape)
     case.check(moe(case))
 
 
 @pytest.mark.parametrize("tokens", [17, 64, 65, 128, 129, 193])
 def test_tiles_with_one_side_or_two(tokens, moe):
-    case = make_case(tokens, shape=shapes.Shape(1, 768, 256, Routing(1)))
+    case = make_case(tokens, shape=Layer(1, 768, 256, Routing(1)))
     case.check(moe(case))
 
 
@@ -71,7 +71,7 @@ def test_tiles_with_one_side_or_two(tokens, moe):
     ("count", "hidden", "intermediate"), [(24, 256, 128), (11, 512, 256), (2, 512, 1152)]
 )
 def test_every_item_runs_and_waits_for_its_input(count, hidden, intermediate, moe):
-    case = make_case(40, shape=shapes.Shape(count, hidden, intermediate, Routing(2)))
+    case = make_case(40, shape=Layer(count, hidden, intermediate, Routing(2)))
     case.check(moe(case))
 
 
@@ -128,7 +128,7 @@ def test_values_that_are_not_finite_spoil_only_their_own_tokens(tokens):
 
 
 def test_the_schedule_does_not_change_the_bits(moe):
-    case = make_case(150, shape=shapes.Shape(3, 512, 128, Routing(2)), dtype=torch.float32)
+    case = make_case(150, shape=Layer(3, 512, 128, Routing(2)), dtype=torch.float32)
     first = moe(case)
     for _ in range(2 if DEVICE == "cpu" else 50):
         assert torch.equal(moe(case), first)

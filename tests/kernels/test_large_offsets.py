@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_kernels import Routing, batched_experts, fused_experts, fused_moe, shapes
+from moe_kernels import Layer, Routing, batched_experts, fused_experts, fused_moe
 from tests.kernels import sanitizer
 from tests.kernels.support import DEVICE, both_paths, make_case, only_triton, tensor
 
@@ -20,7 +20,7 @@ def spread(source, stride):
 @both_paths
 @pytest.mark.parametrize("stride", [4096 * 2048, 4096 * 2048 + 1], ids=["aligned", "unaligned"])
 def test_expert_300_of_512(tokens, stride):
-    case = make_case(tokens, shape=shapes.Shape(512, 32, 16, Routing(1)))
+    case = make_case(tokens, shape=Layer(512, 32, 16, Routing(1)))
     case.ids[:] = 300
     w13, w2 = spread(case.experts.w13, stride), spread(case.experts.w2, stride)
     case.check(fused_experts(case.x, case.weights, case.ids, replace(case.experts, w13=w13, w2=w2)))
@@ -37,7 +37,7 @@ def test_rows_far_apart(tokens, weight_format):
 
 
 def test_batched_experts_far_apart():
-    case = make_case(3, shape=shapes.Shape(3, 128, 128, Routing(1)))
+    case = make_case(3, shape=Layer(3, 128, 128, Routing(1)))
     case.ids, case.weights = tensor([[0], [1], [2]]), tensor([[1.0]] * 3)
     x = spread(case.x[:, None], 2**30)
     case.check(batched_experts(x, tensor([1, 1, 1]), case.experts, out=x)[:, 0])
@@ -48,7 +48,7 @@ def test_the_last_of_56000_tokens(monkeypatch):
     from moe_kernels.gpu import combine
 
     tokens, hidden = 56000, 7168
-    case = make_case(1, "bf16", shapes.Shape(8, hidden, 16, Routing(8)))
+    case = make_case(1, "bf16", Layer(8, hidden, 16, Routing(8)))
     case.ids[:, :-1] = -1
     x = sanitizer.sparse(tokens * hidden, torch.bfloat16, DEVICE).view(tokens, hidden)
     ids = torch.full((tokens, 8), -1, dtype=torch.int32, device=DEVICE)

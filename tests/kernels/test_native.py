@@ -13,12 +13,12 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from moe_kernels import Experts, Routing, fp8, fused_experts, fused_moe, shapes
+from moe_kernels import Experts, Layer, Routing, fp8, fused_experts, fused_moe, shapes
 from moe_kernels.cpu import layer, linear, threads, tile, vectors
 from tests.kernels.support import make_case
 
 pytestmark = [pytest.mark.backends("native"), pytest.mark.usefixtures("poisoned")]
-AWKWARD = shapes.Shape(3, 2200, 648, Routing(2))  # past one panel and one item, with partial groups
+AWKWARD = Layer(3, 2200, 648, Routing(2))  # past one panel and one item, with partial groups
 FORMATS = ("fp8_block", "fp8_channel", "bf16", "fp16")
 
 
@@ -94,7 +94,7 @@ def fenced(source):
 @pytest.mark.parametrize("tokens", [1, 20])
 @pytest.mark.parametrize(("hidden", "intermediate"), [(131, 5), (128, 128)])
 def test_nothing_past_a_tensor_is_touched(weight_format, tokens, hidden, intermediate):
-    case = make_case(tokens, weight_format, shapes.Shape(4, hidden, intermediate, Routing(4)))
+    case = make_case(tokens, weight_format, Layer(4, hidden, intermediate, Routing(4)))
     case.ids[:] = torch.tensor([2**31 - 1, 0, 1, 3])  # of which only 1 is held, as the last expert
     expert_map = torch.tensor([2**40, 3, -5, 4])
     fields = vars(replace(case.experts, expert_map=expert_map))

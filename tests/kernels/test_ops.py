@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import moe_kernels
-from moe_kernels import Routing, fp8, ops, reference, shapes
+from evals.speed.shapes import SHAPES
+from moe_kernels import Layer, Routing, fp8, ops, reference
 from tests.kernels.support import (
     DEVICE,
     both_paths,
@@ -19,7 +20,7 @@ from tests.kernels.support import (
     tensor,
 )
 
-TINY = shapes.Shape(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 3), biased=True)
+TINY = Layer(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 3), biased=True)
 
 
 @pytest.mark.parametrize("name", ["grouped_topk", "fused_experts", "fused_moe", "batched_experts"])
@@ -85,11 +86,11 @@ def test_launchers_never_read_a_value(tokens, monkeypatch):
 
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None)
     for name in ("deepseek-v3-ep8", "qwen3-30b-a3b"):
-        call(*layer_of(shapes.SHAPES[name], "fp8_block"), tokens, everything=True)
+        call(*layer_of(SHAPES[name]), tokens, everything=True)
     assert ops._backend(torch.empty(0, device=DEVICE)) is layer
 
 
-@pytest.mark.parametrize("name", shapes.SHAPES)
+@pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("tokens", [64, 65536])
 @only_triton
 def test_no_more_workspace_than_vllm(name, tokens, monkeypatch):
@@ -103,7 +104,7 @@ def test_no_more_workspace_than_vllm(name, tokens, monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "new_empty", lambda *a, **k: made.append(stock(*a, **k)) or made[-1]
     )
-    routing, experts = layer_of(shapes.SHAPES[name], "fp8_block")
+    routing, experts = layer_of(SHAPES[name])
     x = empty(tokens, experts.hidden, dtype=torch.bfloat16)
     layer.fused_moe(x, empty(tokens, experts.num_global), routing, experts)
     widths = max(experts.intermediate, experts.hidden) + max(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_kernels import Experts, Routing, fp8, fused_experts, fused_moe, reference, shapes
+from moe_kernels import Experts, Layer, Routing, fp8, fused_experts, fused_moe, reference
 from moe_kernels.accuracy import compare, tolerance
 from tests.kernels.support import BATCH, DECODE, DEVICE, both_paths, make_case
 
@@ -23,7 +23,7 @@ def holding(experts, mine):
 @both_paths
 @pytest.mark.parametrize(("count", "ranks"), [(16, 3), (128, 6), (64, 7), (288, 9), (64, 10)])
 def test_expert_parallel(tokens, count, ranks):
-    shape = shapes.Shape(count, 128, 128, Routing(4, 4, 2, "sigmoid", True, 2.5), biased=True)
+    shape = Layer(count, 128, 128, Routing(4, 4, 2, "sigmoid", True, 2.5), biased=True)
     case = make_case(tokens, shape=shape, dtype=torch.float32)
     placement = torch.randperm(count, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     shares = [holding(case.experts, mine) for mine in placement.tensor_split(ranks)]
@@ -41,9 +41,7 @@ def test_a_rank_that_gets_no_token_contributes_zeros(tokens, held):
 @pytest.mark.parametrize(("intermediate", "ranks", "tokens"), [(1536, 8, DECODE), (768, 4, BATCH)])
 def test_tensor_parallel_shards_of_192(intermediate, ranks, tokens):
     """The checkpoint's blocks of 128 are cut into the blocks of 64 that the shards share."""
-    case = make_case(
-        tokens, shape=shapes.Shape(2, 128, intermediate, Routing(2)), dtype=torch.float32
-    )
+    case = make_case(tokens, shape=Layer(2, 128, intermediate, Routing(2)), dtype=torch.float32)
     w13, w2 = case.experts.w13, case.experts.w2
     s13, s2 = (
         scale.repeat_interleave(2, 1).repeat_interleave(2, 2)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_kernels
+from evals.speed.shapes import SHAPES
 from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing, reference, shapes
 from moe_kernels.config import SCORING_FUNCS
 from tests.kernels.support import DEVICE, restride, tensor
@@ -53,7 +54,7 @@ def check(route, logits, routing):
     torch.testing.assert_close(weights, tensor([row[0] for row in rows]), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("shape", shapes.SHAPES.values(), ids=shapes.SHAPES)
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_published_routers(route, inputs, shape):
     routing = inputs.routing(shape)
     check(route, inputs.decisive(inputs.logits(9, shape.num_experts), routing), routing)

@@ -4,10 +4,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_kernels import KernelMismatch, Routing, ops, shapes, verify, verify_batched, verify_routing
+from evals.speed.shapes import SHAPES
+from moe_kernels import (
+    KernelMismatch,
+    Layer,
+    Routing,
+    ops,
+    verify,
+    verify_batched,
+    verify_routing,
+)
 from tests.kernels.support import DEVICE, make_case
 
-SHAPE = shapes.Shape(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 2.5), biased=True)
+SHAPE = Layer(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 2.5), biased=True)
 TYPES = {"dtype": torch.bfloat16, "logits_dtype": torch.bfloat16}
 
 
@@ -62,7 +71,7 @@ def test_a_wrong_layer_is_named(monkeypatch, name, change):
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_rank_with_few_experts_cannot_pass_with_zeros(monkeypatch, biased):
-    shape = replace(shapes.SHAPES["deepseek-v3-ep8"], hidden=128, intermediate=128, num_local=1)
+    shape = replace(SHAPES["deepseek-v3-ep8"], hidden=128, intermediate=128, num_local=1)
     case = make_case(1, shape=replace(shape, biased=biased))
     spoil(monkeypatch, "fused_moe", torch.Tensor.zero_)
     with pytest.raises(KernelMismatch):

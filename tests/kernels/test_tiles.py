@@ -3,21 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from moe_kernels import Routing, fp8, shapes, tiles
+from evals.speed.shapes import SHAPES
+from moe_kernels import Layer, Routing, tiles
 from tests.kernels.support import make_case, only_triton, with_plan
 
-PROBLEMS = {
-    name: tiles.Problem(
-        s.num_experts, s.hidden, s.intermediate, s.routing.top_k, fp8.E4M3, 128, 128
-    )
-    for name, s in shapes.SHAPES.items()
-}
-DEEPSEEK = PROBLEMS["deepseek-v3-tp8"]
+DEEPSEEK = SHAPES["deepseek-v3-tp8"]
 
 pytestmark = only_triton
 
 
-@pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
+@pytest.mark.parametrize("problem", SHAPES.values(), ids=SHAPES)
 def test_a_few_token_counts_reach_every_plan(problem):
     other = tiles.candidates(problem, 100, tiles.H100)[-1]
     for tuning in (None, tiles.dump_tuning([(90, 110, other)])):
@@ -27,9 +22,9 @@ def test_a_few_token_counts_reach_every_plan(problem):
         assert len(counts) <= 8
 
 
-@pytest.mark.parametrize("name", shapes.SHAPES)
+@pytest.mark.parametrize("name", SHAPES)
 def test_one_token_fills_the_gpu(name):
-    shape, plan = shapes.SHAPES[name], tiles.choose(PROBLEMS[name], 1, tiles.H100)
+    shape, plan = SHAPES[name], tiles.choose(SHAPES[name], 1, tiles.H100)
     touched = shape.routing.top_k * (shape.num_local or shape.num_experts) // shape.num_experts
     fold = tiles.DECODE_TOKENS // plan.gate_up.tokens
     assert touched * 2 * shape.intermediate * fold // plan.gate_up.rows >= tiles.H100.sms
@@ -55,7 +50,7 @@ def test_tuning_reaches_the_kernels(launches):
 
 @pytest.mark.parametrize("tokens", [2, 70])
 def test_every_candidates_shape_is_right(tokens):
-    case = make_case(tokens, shape=shapes.Shape(2, 256, 128, Routing(1)))
+    case = make_case(tokens, shape=Layer(2, 256, 128, Routing(1)))
     plans = tiles.candidates(tiles.Problem.of(case.experts, 1), tokens, tiles.H100)
     shapes_of = {
         (p.path, p.gate_up.tokens, p.gate_up.rows, p.down.tokens, p.down.rows): p for p in plans

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from moe_kernels import shapes
+from evals.speed.shapes import SHAPES
 from moe_plugin.model_config import ConfigError
 from moe_plugin.race.spec import model_spec
 
@@ -32,10 +32,6 @@ def read(tmp_path):
     return read
 
 
-def facts(shape):
-    return vars(shape) | {"routing": vars(shape.routing)}
-
-
 def compressed(strategy, dynamic=True, **weights):
     weights = {"type": "float", "num_bits": 8, "strategy": strategy} | weights
     group = {"weights": weights, "input_activations": {"dynamic": dynamic}}
@@ -57,14 +53,14 @@ def compressed(strategy, dynamic=True, **weights):
 def test_each_spelling_gives_the_same_shape(read, config):
     for split, name in ((False, "deepseek-v3-tp8"), (True, "deepseek-v3-ep8")):
         spec = read(config, 8, split)
-        assert (facts(spec.shape), spec.format) == (facts(shapes.SHAPES[name]), "fp8_block")
+        assert spec == SHAPES[name]
 
 
 def test_a_config_as_transformers_saves_it(read):
     transformers = pytest.importorskip("transformers")
     config = transformers.Qwen3MoeConfig(norm_topk_prob=True).to_json_string(use_diff=False)
     spec = read(json.loads(config))
-    assert (facts(spec.shape), spec.format) == (facts(shapes.SHAPES["qwen3-30b-a3b"]), "bf16")
+    assert spec == SHAPES["qwen3-30b-a3b"].labelled("bf16")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +78,7 @@ def test_a_config_as_transformers_saves_it(read):
     ],
 )
 def test_the_format(read, changes, ranks, expected):
-    assert read(V3 | changes, ranks).format == expected
+    assert read(V3 | changes, ranks).label == expected
 
 
 def test_a_given_format_replaces_the_configs(read):

@@ -6,16 +6,14 @@ import pytest
 import torch
 
 import moe_kernels
-from moe_kernels import KernelMismatch, Routing, reference, tiles
-from moe_kernels.shapes import Shape
+from moe_kernels import KernelMismatch, Layer, Routing, reference, tiles
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Journal
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.sweep import sweep
 from moe_plugin.race.workload import Case, Workload
 
 ROUTING = Routing(4, 4, 2, "sigmoid", routed_scaling_factor=2.5)
-SHAPE = Shape(16, 128, 128, ROUTING, biased=True)
+SHAPE = Layer(16, 128, 128, ROUTING, biased=True)
 TOKENS = 20
 
 
@@ -25,7 +23,7 @@ def on_the_reference(monkeypatch):
 
 
 def case_of(format="fp8_block", tokens=TOKENS, op="layer", shape=SHAPE):
-    return Case(Workload(Spec("toy", shape, format), torch.device("cpu")), tokens, op=op)
+    return Case(Workload(shape.labelled(format), torch.device("cpu")), tokens, op=op)
 
 
 @pytest.mark.parametrize("ours", [True, False])
@@ -76,7 +74,7 @@ def race(monkeypatch, tmp_path):
 
     def race(cost, **options):
         case, running = case_of(), []
-        rule = tiles.choose(case.workload.problem, TOKENS, tiles.INTERPRETER)
+        rule = tiles.choose(case.workload.layer, TOKENS, tiles.INTERPRETER)
 
         def layer(x, logits, routing, experts):
             running.append(cost(tiles.load_tuning(experts.tuning)[0][2], rule))

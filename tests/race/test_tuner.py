@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_kernels import Routing, tiles
-from moe_kernels.shapes import Shape
+from moe_kernels import Layer, Routing, tiles
 from moe_plugin.commands import tune as command
 from moe_plugin.race import store, tuner
-from moe_plugin.race.spec import Spec
 from moe_plugin.race.tuner import MOST_TOKENS, Point, decide
 
 TILE = tiles.Tile(tokens=32, rows=256, warps=4, stages=3, occupancy=1)
@@ -62,15 +60,15 @@ def test_counts_must_be_positive(flags, capsys):
 
 
 @pytest.fixture
-def spec(tmp_path, monkeypatch):
+def layer(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_PLUGIN_TUNING_DIR", str(tmp_path))
     monkeypatch.setenv("MOE_PLUGIN_CPU", "1")
     monkeypatch.setenv("MOE_KERNELS_INTERPRET", "0")
-    return Spec("toy", Shape(8, 128, 128, Routing(2), num_local=4), "fp8_tensor+static")
+    return Layer(8, 128, 128, Routing(2), num_local=4, name="toy").labelled("fp8_tensor+static")
 
 
-def test_a_layer_is_tuned_against_vllms_own_experts(spec, capfd):
-    saved = tuner.tune(spec, CPU, seconds=3600, counts=[20, 1])
+def test_a_layer_is_tuned_against_vllms_own_experts(layer, capfd):
+    saved = tuner.tune(layer, CPU, seconds=3600, counts=[20, 1])
     layer = {"num_experts": 8, "num_local": 4, "hidden": 128, "intermediate": 128, "top_k": 2}
     assert (
         store.lookup(format="fp8_tensor", device=CPU, **layer).ours_faster == saved["ours_faster"]
@@ -82,7 +80,7 @@ def test_a_layer_is_tuned_against_vllms_own_experts(spec, capfd):
     assert all(words in printed for words in ("100%", "Tuning gains", f"Saved {saved['file']}"))
 
 
-def test_nothing_is_saved_if_vllm_was_not_timed(spec, tmp_path):
+def test_nothing_is_saved_if_vllm_was_not_timed(layer, tmp_path):
     with pytest.raises(tuner.TuneError, match="raise --seconds"):
-        tuner.tune(spec, CPU, seconds=0)
+        tuner.tune(layer, CPU, seconds=0)
     assert not list(tmp_path.iterdir())

@@ -13,6 +13,7 @@ from moe_kernels.gpu.hopper.operands import takes
 from moe_kernels.gpu.quantize import quantize_batched
 from moe_kernels.gpu.routing import Choices, route
 from moe_kernels.gpu.sort import sort_pairs
+from moe_kernels.layer import Layer
 
 
 def grouped_topk(
@@ -48,8 +49,8 @@ def batched_experts(
     checks.check_batched_experts(x, counts, experts, x_scale, out)
     if x.numel() == 0:
         return out
-    problem = tiles.Problem.of(experts, 1, batched=True)
-    plan = tiles.choose(problem, x.shape[1], tiles.machine_of(x.device), experts.tuning)
+    layer = Layer.of(experts, 1, batched=True)
+    plan = tiles.choose(layer, x.shape[1], tiles.machine_of(x.device), experts.tuning)
     counts = counts.contiguous()
     x, x_scale = quantize_batched(x, x_scale, counts, experts)
     inner = grouped_gemm.gate_up(x, x_scale, counts, None, 1, experts, plan.gate_up)
@@ -64,8 +65,8 @@ def _run(
     tokens, top_k = x.shape[0], choices.router.top_k
     if tokens == 0 or experts.num_local == 0 or experts.num_global == 0:
         return out.zero_()
-    problem = tiles.Problem.of(experts, top_k)
-    plan = tiles.choose(problem, tokens, tiles.machine_of(x.device), experts.tuning)
+    layer = Layer.of(experts, top_k)
+    plan = tiles.choose(layer, tokens, tiles.machine_of(x.device), experts.tuning)
     specialized = plan.specialized and takes(x, x_scale, experts, out)
     if plan.path == "decode":
         products = hopper_decode.decode if specialized else decode.decode

@@ -18,7 +18,7 @@ INPUT_SCALE_ARGUMENTS = ("x_scale", "scale_expert_stride", "scale_row_stride", "
 
 
 @dataclass(frozen=True)
-class Layer(Constant):
+class LayerConstants(Constant):
     """The compile-time part of an `Experts`."""
 
     hidden: int
@@ -65,8 +65,8 @@ def matrices(tensor: Tensor) -> Matrices:
     return Matrices(tensor, *_strides(tensor))
 
 
-def layer_of(experts: Experts) -> Layer:
-    return Layer(
+def layer_of(experts: Experts) -> LayerConstants:
+    return LayerConstants(
         experts.hidden,
         experts.intermediate,
         experts.group,

@@ -205,16 +205,16 @@ def _example(kind: LayerKind, device: torch.device) -> Experts:
     """Random weights of this kind: the real ones, once loaded, can no longer go to vLLM."""
     held = kind.num_local if device.type == "cuda" else min(kind.num_local, CPU_TRIAL_EXPERTS)
     mapped = held < kind.num_experts and not kind.batched
-    shape = shapes.Shape(
+    shape = moe_kernels.Layer(
         kind.num_experts if mapped else held,
         kind.hidden,
         kind.intermediate,
         kind.routing.example(kind.num_experts, device),
         num_local=held if mapped else None,
+        format=kind.format,
     )
     return shapes.Inputs(device).experts(
         shape,
-        kind.format,
         activation=kind.activation,
         swiglu_limit=kind.swiglu_limit,
         **numerics(kind.format in shapes.BLOCK_SHAPES),
