@@ -3,11 +3,13 @@
 The rule is reasoned from Hopper's limits. It has not been fitted to measurements.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +48,30 @@ def machine_of(device: torch.device) -> Machine:
     gpu: Any = torch.cuda.get_device_properties(device)
     memory = gpu.shared_memory_per_block_optin
     return Machine(gpu.multi_processor_count, memory, gpu.major >= 9, hopper=gpu.major == 9)
+
+
+_reserved = ContextVar("reserved multiprocessors", default=0)
+
+
+@contextlib.contextmanager
+def reserve_multiprocessors(count: int) -> Iterator[None]:
+    """Size this thread's persistent grids for a GPU with `count` fewer multiprocessors.
+
+    It is for kernels that run at the same time, such as those that exchange tokens. Plans and bits
+    stay the same, and nothing is compiled anew.
+    """
+    if count < 0:
+        raise ValueError(f"count is {count}; it needs to be at least 0")
+    token = _reserved.set(count)
+    try:
+        yield
+    finally:
+        _reserved.reset(token)
+
+
+def persistent_programs(device: torch.device, occupancy: int = 1) -> int:
+    """The size of a grid whose programs all run at once and share the work out."""
+    return max(machine_of(device).sms - _reserved.get(), 1) * occupancy
 
 
 Problem = Layer  # what the tiles are chosen for: `Problem.of(experts, top_k)`
@@ -225,11 +251,13 @@ def _token_tile(layer: Layer, tokens: int) -> int:
 def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     # Several programs to a multiprocessor: while one multiplies, the others' copies are in flight.
     down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
-    gate_up = replace(down, tokens=tokens)
-    if tokens == 4:
-        gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
-    if machine == INTERPRETER:  # it pays for each operation, whatever the size
-        gate_up = replace(gate_up, rows=8 * MMA_ROWS, occupancy=2)
+    gate_up = down
+    # Room for fewer tokens folds a tile, which makes more of them. Wide experts make enough as is.
+    rows_per_token = 2 * layer.intermediate * layer.top_k * layer.num_held // layer.num_experts
+    if rows_per_token < machine.sms * down.occupancy * down.rows:
+        gate_up = replace(down, tokens=tokens)
+        if tokens == 4:
+            gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
     gate_up = _fit(gate_up, "decode", "gate_up", layer, machine)
     down = _fit(down, "decode", "down", layer, machine)
     return Plan("decode", gate_up, down, prefetch=True)

@@ -2,10 +2,11 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from evals.speed.shapes import SHAPES
 from moe_kernels import Layer, Routing, tiles
-from tests.kernels.support import make_case, only_triton, with_plan
+from tests.kernels.support import both_paths, make_case, only_triton, with_plan
 
 DEEPSEEK = SHAPES["deepseek-v3-tp8"]
 
@@ -46,6 +47,26 @@ def test_tuning_reaches_the_kernels(launches):
     case.experts = with_plan(case.experts, 2, tiles.choose(DEEPSEEK, 64, tiles.H100))
     case.run()
     assert "sort_kernel" in launches
+
+
+@both_paths
+def test_reserving_multiprocessors_shrinks_the_grid_and_keeps_the_bits(tokens, monkeypatch):
+    from triton.runtime.jit import KernelInterface
+
+    grids, stock = [], KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        if kernel.__name__.endswith("gate_up_kernel"):
+            grids.append(grid)
+        return stock(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(tiles, "machine_of", lambda device: replace(tiles.H100, sms=3))
+    case = make_case(tokens)
+    with tiles.reserve_multiprocessors(2):
+        reserved = case.run()
+    assert torch.equal(case.run(), reserved)
+    assert grids[1] == (3 * grids[0][0],)
 
 
 @pytest.mark.parametrize("tokens", [2, 70])

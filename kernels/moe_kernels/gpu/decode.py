@@ -47,9 +47,10 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
     inner = out.new_empty((listed.slots, tokens, layer.intermediate), dtype=torch.float32)
     w2 = weights_of(experts, "w2")
     features = gate_up.rows // 2 * gate_up.tokens // COLUMNS.value
+    most_items = listed.slots * cdiv(layer.intermediate, features)
     launch(
         decode_gate_up_kernel,
-        (min(machine.sms * gate_up.occupancy, listed.slots * cdiv(layer.intermediate, features)),),
+        (min(tiles.persistent_programs(device, gate_up.occupancy), most_items),),
         device,
         x=matrices(listed.x),
         **input_scale_arguments(listed.x, listed.x_scale, experts),

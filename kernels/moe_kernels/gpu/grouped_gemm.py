@@ -51,7 +51,7 @@ def gate_up(
         inner_scale = x.new_empty((rows, groups), dtype=torch.float32)
     launch(
         gate_up_kernel,
-        (tiles.machine_of(x.device).sms * tile.occupancy,),
+        (tiles.persistent_programs(x.device, tile.occupancy),),
         x.device,
         x=matrices(x),
         **input_scale_arguments(x, x_scale, experts),
@@ -88,7 +88,7 @@ def down(
     width = tile.rows if tile.rows <= 128 else tile.rows // 2
     launch(
         down_kernel,
-        (tiles.machine_of(out.device).sms * tile.occupancy,),
+        (tiles.persistent_programs(out.device, tile.occupancy),),
         out.device,
         inner=inner,
         inner_scale=inner_scale,

@@ -75,15 +75,15 @@ def grouped_mlp(
     """Write row r of `outputs` for the pair `order[r]`, with `combine.swizzle_columns` applied."""
     assert x_scale is not None
     order, top_k = pairs.order, pairs.weights.shape[1]
-    programs, groups = tiles.machine_of(x.device).sms, experts.intermediate // GROUP.value
+    sms, groups = tiles.machine_of(x.device).sms, experts.intermediate // GROUP.value
     pairs_of_strips = experts.hidden // (2 * GROUP.value)
     most = max(1, DOWN_STEPS // groups)
     span = max(count for count in range(1, most + 1) if pairs_of_strips % count == 0)
-    lead = max(BAND.value, cdiv(LEAD_ROUNDS * programs, groups))
+    lead = max(BAND.value, cdiv(LEAD_ROUNDS * sms, groups))
     work = Work(top_k, groups, pairs_of_strips // span, span, lead, STAGES, NOTICE)
     launch(
         grouped_mlp_kernel,
-        (programs,),
+        (tiles.persistent_programs(x.device),),
         x.device,
         x=x,
         x_scale=x_scale,
