@@ -1,6 +1,7 @@
 """The two sides of a comparison: servers that we start, or that are already running."""
 
 import contextlib
+import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from .output import say
 from .server import serve
 
 Name = Literal["off", "on"]
+OURS = "moe-plugin"  # in the status
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,11 @@ class Started:
 
     @property
     def mode(self) -> str:
-        return "off" if self.name == "off" else settings.mode().replace("off", "full")
+        """`force` tests our kernels even where vLLM's are faster. The user may ask for another."""
+        if self.name == "off":
+            return "off"
+        asked = os.environ.get("MOE_PLUGIN_MODE", "").strip()
+        return settings.mode().replace("off", "force") if asked else "force"
 
     def identity(self) -> dict[str, Any]:
         # A digest, as the arguments may hold a token.
@@ -82,12 +88,19 @@ def confirm(name: Name, endpoint: Endpoint) -> str:
         )
     if name == "off":
         return f"{model}, stock vLLM"
-    kinds = Counter(
-        f"routing by {layer['router']}, experts by {layer['experts']} "
-        f"({layer['experts_reason']}), audit {layer['verdict']}"
-        for rank in status["ranks"]
-        for layer in rank["layers"]
-    )
-    if not kinds:
+    layers = [layer for rank in status["ranks"] for layer in rank["layers"]]
+    if not layers:
         raise EvalError(f"the plugin found no MoE layer in {model}, so there is nothing to compare")
-    return f"{model}, " + "; ".join(f"{count} layers: {kind}" for kind, count in kinds.items())
+    kinds = [f"{count} layers: {kind}" for kind, count in Counter(map(_who_ran, layers)).items()]
+    if all(layer["experts"] != OURS for layer in layers):
+        kinds.append("so this does NOT test the plugin's kernels for the experts")
+    return f"{model}, mode {status['mode']}, " + "; ".join(kinds)
+
+
+def _who_ran(layer: dict[str, Any]) -> str:
+    experts = f"{layer['experts']} ({layer['experts_reason']})"
+    lost = [row["tokens"] for row in layer.get("speed") or [] if row["serves"] != OURS]
+    if lost and layer["experts"] == OURS:
+        ranges = ", ".join(f"{first} to {last}" for first, last in lost)
+        experts += f", but by vLLM for batches of {ranges} tokens"
+    return f"routing by {layer['router']}, experts by {experts}, audit {layer['verdict']}"

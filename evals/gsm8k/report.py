@@ -46,7 +46,7 @@ def _sensitivity(paired: Paired) -> str:
     if (drop := paired.detectable_drop()) is None:
         return (
             f"Too few right answers to detect any drop {POWER:.0%} of the time, even one to zero. "
-            "Use more problems, or evals.logprobs."
+            "Use more problems, or the logprobs check."
         )
     return f"These problems would detect a drop of {drop:.3f} or more, {POWER:.0%} of the time."
 

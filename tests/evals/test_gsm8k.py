@@ -13,7 +13,7 @@ from evals.command import ERROR, FAILED, INCONCLUSIVE, INTERRUPTED, PASSED
 from evals.gsm8k.__main__ import main
 
 COUNT = 12
-LAYER = {"router": "ours", "experts": "ours", "experts_reason": "FP8", "verdict": "ok"}
+LAYER = {"router": "moe-plugin", "experts": "moe-plugin", "experts_reason": "FP8", "verdict": "ok"}
 
 
 class Adder(ThreadingHTTPServer):
@@ -146,11 +146,36 @@ def test_fails_on_a_drop(by_url, on):
     assert "FAILED: strict-match fell by 0.500" in output
 
 
-def test_says_when_it_could_not_have_failed(by_url, on):
-    on.wrong = set(range(COUNT))
-    code, output = by_url("--limit", 3)
-    assert (code, len(on.prompts)) == (INCONCLUSIVE, 3)
+@pytest.mark.parametrize(("right_before", "problems"), [(4, 4), (4, 50), (0, COUNT)])
+def test_a_score_of_zero_never_passes(by_url, data, off, on, right_before, problems):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(60)]
+    (data / "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    off.wrong, on.wrong = set(range(right_before, problems)), set(range(problems))
+    code, output = by_url("--limit", problems, "--concurrency", COUNT)
+    assert (code, len(on.prompts)) == (INCONCLUSIVE, problems)
     assert "INCONCLUSIVE" in output
+    assert "PASSED" not in output
+
+
+def test_says_whose_kernels_ran(by_url, on):
+    speed = [{"tokens": [1, 16], "serves": "moe-plugin"}, {"tokens": [17, 512], "serves": "vllm"}]
+    layers = on.pages["/v1/moe/status"]["ranks"][0]["layers"]
+    layers[:] = [LAYER | {"speed": speed}] * 2
+    output = by_url()[1]
+    assert "mode full, 2 layers: routing by moe-plugin, experts by moe-plugin (FP8), but" in output
+    assert "by vLLM for batches of 17 to 512 tokens" in output
+    assert "does NOT test" not in output
+    layers[:] = [LAYER | {"experts": "MarlinExperts"}]
+    assert "experts by MarlinExperts (FP8), audit ok; so this does NOT test" in by_url()[1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "used"), [("", "force"), ("off", "force"), ("full", "full"), (" Audit", "audit")]
+)
+def test_our_kernels_are_forced_unless_another_mode_is_asked_for(monkeypatch, asked, used):
+    monkeypatch.setenv("MOE_PLUGIN_MODE", asked)
+    modes = [sides.Started(name, "model", [], None, None).mode for name in ("off", "on")]
+    assert modes == ["off", used]
 
 
 @pytest.mark.parametrize(
@@ -238,8 +263,8 @@ def test_a_finished_half_survives_an_interruption(gate, starts, model):
     assert "off: reusing" in output
     assert starts == [
         ("off", model, "-tp", "2"),
-        ("full", model, "-tp", "2", "--interrupt"),
-        ("full", model, "-tp", "2", "--seed", "1 2"),
+        ("force", model, "-tp", "2", "--interrupt"),
+        ("force", model, "-tp", "2", "--seed", "1 2"),
     ]
 
 
