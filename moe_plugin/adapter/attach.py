@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
+from moe_plugin.adapter.expert_load import worker as expert_load
 from moe_plugin.adapter.layers import routers, splits
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.runner import PluginMoERunner
@@ -22,6 +23,7 @@ def attach() -> None:
     RoutedExperts.register_oot(PluginRoutedExperts)
     MoERunner.register_oot(PluginMoERunner)
     trigger.install()
+    expert_load.install()
     # vLLM has no seam for these three. Its one worker extension slot is the user's.
     FusedMoEConfig.__post_init__ = splits.checked(FusedMoEConfig.__post_init__)
     WorkerBase.moe_plugin_status = trigger.worker_status
