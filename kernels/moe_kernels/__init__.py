@@ -1,6 +1,6 @@
 """Mixture-of-experts routing and experts for GPUs and CPUs, with a PyTorch reference."""
 
-from moe_kernels import fp8, interpreter, reference, tiles
+from moe_kernels import formats, fp8, interpreter, reference, tiles
 from moe_kernels.accuracy import KernelMismatch
 from moe_kernels.checks import check_scales
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
@@ -17,6 +17,7 @@ __all__ = [
     "Routing",
     "batched_experts",
     "check_scales",
+    "formats",
     "fp8",
     "fused_experts",
     "fused_moe",

@@ -31,14 +31,16 @@ def tolerance(
     outputs of the values that are in fact that near.
     """
     sum_error = FLOAT32_SUM_ERROR
-    if x.is_cuda and experts.w13.dtype != torch.float32:
-        sum_error = FP8_SUM_ERROR if experts.quantized else TENSOR_CORE_SUM_ERROR
+    if x.is_cuda and experts.operand_dtype != torch.float32:
+        sum_error = FP8_SUM_ERROR if experts.fp8_activations else TENSOR_CORE_SUM_ERROR
     limits = torch.finfo(out_dtype)
     inputs = reference.rounded_input(x, x_scale, experts)
     rounding, variance = torch.zeros_like(inputs), torch.zeros_like(inputs)
     for expert, tokens, slots in reference.assignments(ids, experts):
         w13 = reference.matrix(experts, "w13", expert)
-        gate, up = reference.linear(inputs[tokens], w13).chunk(2, 1)
+        before, weight = reference.router_factors(weights[tokens, slots, None], experts)
+        sums = reference.linear(inputs[tokens], w13) * before
+        gate, up = reference.gate_and_up(reference.biased(sums, experts.w13_bias, expert), experts)
         inner = reference.activate(gate, up, experts)
         doubt = sum_error * (inner.abs() + _rms(inner))
         for moved in ((gate + sum_error * _rms(gate), up), (gate, up + sum_error * _rms(up))):
@@ -47,8 +49,8 @@ def tolerance(
             reference.rounded(inner + sign * doubt, experts.a2_scale, experts)
             for sign in (-1, 0, 1)
         )
-        w2, weight = reference.matrix(experts, "w2", expert).T, weights[tokens, slots, None].float()
-        outputs = middle @ w2 * weight
+        w2 = reference.matrix(experts, "w2", expert).T
+        outputs = reference.biased(middle @ w2, experts.w2_bias, expert) * weight
         steps = outputs.abs() + limits.smallest_normal * weight.abs().clamp(min=1)
         rounding.index_add_(0, tokens, limits.eps * steps + sum_error * _rms(outputs))
         variance.index_add_(0, tokens, (high - low).square() @ w2.square() * weight.square())

@@ -4,19 +4,22 @@ It holds no tensors, so it can be compared, hashed and written to a file. The ru
 random inputs, the race and the benchmarks all start from it.
 """
 
-import re
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from moe_kernels import formats
 from moe_kernels.config import Experts, Routing
-from moe_kernels.fp8 import E4M3
+from moe_kernels.formats import FORMATS
 
-BLOCK_SHAPES = {"fp8_block": (128, 128), "fp8_block64": (64, 64), "fp8_block32": (32, 32)}
-FLOAT_FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-FORMATS = (*BLOCK_SHAPES, "fp8_channel", "fp8_tensor", *FLOAT_FORMATS)
+# The attributes that a `Layer` and its `Experts` have in common.
+SHARED_FIELDS = (
+    *("activation", "swiglu_limit", "ue8m0_activations", "batch_invariant", "activation_dtype"),
+    *("gated", "interleaved", "up_first", "swiglu_alpha", "swiglu_beta", "gate_cap", "up_cap"),
+    "weights_on_input",
+)
 
 # What may follow the format in a label, as in `fp8_tensor+static`. The clamp is low enough to
 # bite on unit inputs, so that a kernel that ignores it is caught.
@@ -25,6 +28,9 @@ MODIFIERS: dict[str, dict[str, Any]] = {
     "clamp": {"swiglu_limit": 2.0},
     "gelu": {"activation": "gelu"},
     "gelu_tanh": {"activation": "gelu_tanh"},
+    "relu2": {"activation": "relu2"},
+    "ungated": {"gated": False},
+    "bias": {"expert_biases": True},
 }
 
 
@@ -44,6 +50,7 @@ class Layer:
         batched: Tokens arrive sorted by expert, as `batched_experts` takes them. A token count
             then means the capacity.
         name: For messages and tables.
+        expert_biases: Each product has a bias.
 
     The other attributes are those of `Experts`.
     """
@@ -62,6 +69,16 @@ class Layer:
     batch_invariant: bool = False
     batched: bool = False
     name: str = field(default="", compare=False)
+    expert_biases: bool = False
+    activation_dtype: torch.dtype | None = None
+    gated: bool = True
+    interleaved: bool = False
+    up_first: bool = False
+    swiglu_alpha: float = 1.0
+    swiglu_beta: float = 0.0
+    gate_cap: float | None = None
+    up_cap: float | None = None
+    weights_on_input: bool = False
 
     @classmethod
     def of(cls, experts: Experts, routing: Routing | int, *, batched: bool = False) -> "Layer":
@@ -75,18 +92,17 @@ class Layer:
             routing=replace(routing, e_score_correction_bias=None) if biased else routing,
             biased=biased,
             num_local=None if experts.expert_map is None else experts.num_local,
-            format=format_of(experts),
-            activation=experts.activation,
-            swiglu_limit=experts.swiglu_limit,
+            format=experts.format.name,
             static_scales=experts.a13_scale is not None,
-            ue8m0_activations=experts.ue8m0_activations,
-            batch_invariant=experts.batch_invariant,
             batched=batched,
+            expert_biases=experts.w13_bias is not None or experts.w2_bias is not None,
+            **{name: getattr(experts, name) for name in SHARED_FIELDS},
         )
 
     def facts(self) -> dict[str, Any]:
         """All that tells this layer from another, as plain values that JSON can hold."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+        facts["activation_dtype"] = str(self.operand_dtype)
         return vars(facts.pop("routing")) | facts
 
     @cached_property
@@ -108,15 +124,29 @@ class Layer:
         return self.num_experts if self.num_local is None else self.num_local
 
     @property
+    def weight_format(self) -> formats.Format:
+        return formats.named(self.format)
+
+    @property
     def weight_dtype(self) -> torch.dtype:
-        return FLOAT_FORMATS.get(self.format, E4M3)
+        return self.weight_format.dtype
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        """The type that both products multiply in: activations are rounded to it."""
+        if self.format in formats.PACKED:
+            return self.activation_dtype or torch.bfloat16
+        return self.weight_dtype
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        """The type of `x`. FP8 experts take any, and bf16 is the usual one."""
+        return torch.bfloat16 if self.weight_format.quantizes_activations else self.operand_dtype
 
     @property
     def block_shape(self) -> tuple[int, int] | None:
-        """The rows and columns of weights under one scale, if scales change along a row."""
-        if sides := re.fullmatch(r"fp8_block(\d+)x(\d+)", self.format):
-            return int(sides[1]), int(sides[2])
-        return BLOCK_SHAPES.get(self.format)
+        """The rows and columns of weights under one scale, for block FP8."""
+        return self.weight_format.block_shape
 
     @property
     def scale_rows(self) -> int | None:
@@ -125,7 +155,7 @@ class Layer:
     @property
     def group(self) -> int:
         """Consecutive activations under one dynamic scale: a weight block's width, or 128 bytes."""
-        return self.block_shape[1] if self.block_shape else 128 // self.weight_dtype.itemsize
+        return self.block_shape[1] if self.block_shape else 128 // self.operand_dtype.itemsize
 
     @property
     def label(self) -> str:
@@ -134,6 +164,8 @@ class Layer:
             "static": self.static_scales,
             self.activation: self.activation != "silu",
             "clamp": self.swiglu_limit,
+            "ungated": not self.gated,
+            "bias": self.expert_biases,
         }
         return "+".join([self.format, *(name for name, used in modifiers.items() if used)])
 
@@ -152,17 +184,3 @@ class Layer:
         for modifier in modifiers:
             changes |= MODIFIERS[modifier]
         return replace(self, **changes)
-
-
-def format_of(experts: Experts) -> str:
-    """The name of the format that these weights are in."""
-    if experts.block_shape:
-        rows, columns = experts.block_shape
-        return _NAMES.get((rows, columns), f"fp8_block{rows}x{columns}")
-    if experts.w13.dtype in _NAMES:
-        return _NAMES[experts.w13.dtype]
-    scale = experts.w13_scale
-    return "fp8_channel" if scale is not None and scale.ndim > 1 else "fp8_tensor"
-
-
-_NAMES: dict[Any, str] = {value: name for name, value in (BLOCK_SHAPES | FLOAT_FORMATS).items()}

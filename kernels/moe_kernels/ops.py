@@ -89,7 +89,12 @@ _ROUTING = (
 _EXPERTS = (
     "Tensor w13, Tensor w2, Tensor? w13_scale, Tensor? w2_scale, int[]? block_shape, "
     "Tensor? a13_scale, Tensor? a2_scale, str activation, float? swiglu_limit, "
-    "Tensor? expert_map, bool ue8m0_activations, bool batch_invariant, str? tuning"
+    "Tensor? expert_map, bool ue8m0_activations, bool batch_invariant, str? tuning, "
+    "str? weight_format=None, ScalarType? activation_dtype=None, Tensor? w13_zero_point=None, "
+    "Tensor? w2_zero_point=None, Tensor? w13_global_scale=None, Tensor? w2_global_scale=None, "
+    "Tensor? w13_bias=None, Tensor? w2_bias=None, bool gated=True, bool interleaved=False, "
+    "bool up_first=False, float swiglu_alpha=1.0, float swiglu_beta=0.0, float? gate_cap=None, "
+    "float? up_cap=None, bool weights_on_input=False"
 )
 
 
@@ -120,6 +125,17 @@ def _backend(tensor: Tensor) -> ModuleType:
     )
 
 
+def _experts(x: Tensor, *fields: Any) -> Experts:
+    experts = Experts(*fields)
+    if runs_triton(x.device) and not checks.basic(experts):
+        checks.check_experts(experts)
+        raise ValueError(
+            "experts has 4-bit weights, biases or another form of MLP; the Triton kernels need "
+            "FP8 or float weights with a gated SiLU or GELU"
+        )
+    return experts
+
+
 _import = functools.cache(importlib.import_module)
 
 
@@ -137,19 +153,19 @@ def _fake_grouped_topk(
 def _fused_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, weights: Tensor, ids: Tensor, *fields: Any
 ) -> None:
-    _backend(x).fused_experts(x, weights, ids, Experts(*fields), x_scale=x_scale, out=out)
+    _backend(x).fused_experts(x, weights, ids, _experts(x, *fields), x_scale=x_scale, out=out)
 
 
 def _fused_moe(x: Tensor, logits: Tensor, padding: Tensor | None, *fields: Any) -> Tensor:
     split = len(_ROUTING_FIELDS)
-    routing, experts = Routing(*fields[:split]), Experts(*fields[split:])
+    routing, experts = Routing(*fields[:split]), _experts(x, *fields[split:])
     return _backend(x).fused_moe(x, logits, routing, experts, padding=padding)
 
 
 def _batched_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, counts: Tensor, *fields: Any
 ) -> None:
-    _backend(x).batched_experts(x, counts, Experts(*fields), x_scale=x_scale, out=out)
+    _backend(x).batched_experts(x, counts, _experts(x, *fields), x_scale=x_scale, out=out)
 
 
 _LIBRARY = torch.library.Library("moe_plugin", "FRAGMENT")
@@ -163,7 +179,7 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
 
     def checked_fake(*arguments: Any) -> Any:
         # torch also comes here when only one argument is on the meta device.
-        checks.check_one_device(dict(zip(names, arguments, strict=True)))
+        checks.check_one_device(dict(zip(names, arguments, strict=False)))
         return fake(*arguments)
 
     torch.library.register_fake(f"moe_plugin::{name}", checked_fake, lib=_LIBRARY)

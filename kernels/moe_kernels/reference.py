@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from moe_kernels import checks, fp8
 from moe_kernels.config import Experts, Routing
-from moe_kernels.scales import input_scales, weight_scales
+from moe_kernels.scales import input_scales
 
 RENORMALIZE_EPS = 1e-20  # DeepSeek's: the weights stay finite when every score underflows
 FP16_HEADROOM = 2.0**15
@@ -57,8 +57,8 @@ def fused_experts(
     inputs = rounded_input(x, x_scale, experts)
     total = inputs.new_zeros(x.shape)
     for expert, tokens, slots in assignments(ids, experts):
-        outputs = _mlp(inputs[tokens], experts, expert)
-        total.index_add_(0, tokens, outputs * weights[tokens, slots, None])
+        before, after = router_factors(weights[tokens, slots, None], experts)
+        total.index_add_(0, tokens, _mlp(inputs[tokens], before, experts, expert) * after)
     return out.copy_(total)
 
 
@@ -89,7 +89,7 @@ def batched_experts(
         if count > 0:
             scale = None if grid is None else grid[expert, :count]
             inputs = rounded_input(x[expert, :count], scale, experts)
-            out[expert, :count] = _mlp(inputs, experts, expert)
+            out[expert, :count] = _mlp(inputs, inputs.new_ones(len(inputs), 1), experts, expert)
     return out
 
 
@@ -111,36 +111,47 @@ def rounded_input(x: Tensor, x_scale: Tensor | None, experts: Experts) -> Tensor
     if x.dtype == fp8.E4M3:
         scales = input_scales(x, x_scale, experts)
         return fp8.dequantize(x, scales.grid, (1, scales.width))
-    return rounded(x.float(), experts.a13_scale, experts) if experts.quantized else x.float()
+    return rounded(x.float(), experts.a13_scale, experts) if experts.fp8_activations else x.float()
 
 
 def rounded(values: Tensor, static_scale: Tensor | None, experts: Experts) -> Tensor:
-    """Float32 [tokens, features] after a trip through the weights' type."""
+    """Float32 [tokens, features] after a trip through the operands' type."""
     block = (1, experts.group)
     if static_scale is not None:
         scale = static_scale.float().reshape(())
         return fp8.to_e4m3(values, scale).float() * scale
-    if experts.quantized:
+    if experts.fp8_activations:
         return fp8.dequantize(*fp8.quantize(values, block, ue8m0=experts.ue8m0_activations), block)
-    if experts.w2.dtype == torch.float16:  # a group that would overflow is scaled down
+    if experts.operand_dtype == torch.float16:  # a group that would overflow is scaled down
         groups = values.split(experts.group, 1)
         peaks = torch.cat([g.abs().amax(1, keepdim=True).expand_as(g) for g in groups], 1)
         scale = fp8.ceil_to_power_of_two((peaks / FP16_HEADROOM).clamp(min=1))
         return (values / scale).half().float() * scale
-    return values.to(experts.w2.dtype).float()
+    return values.to(experts.operand_dtype).float()
 
 
 def matrix(experts: Experts, name: str, expert: int) -> Tensor:
-    """One expert's "w13" or "w2" in float32."""
-    values = getattr(experts, name)[expert]
-    if not experts.quantized:
-        return values.float()
-    scales = weight_scales(experts, name)
-    grid, block = scales.grid[expert], (scales.height, scales.width)
-    if scales.up_shift:
-        halves = zip(values.chunk(2), grid.chunk(2), strict=True)
-        return torch.cat([fp8.dequantize(half, scale, block) for half, scale in halves])
-    return fp8.dequantize(values, grid, block)
+    """One expert's "w13" or "w2" in float32, with its rows as they are stored."""
+    weights = experts.weights(name).of_expert(expert)
+    return experts.format.dequantize(weights, experts.operand_dtype)[0]
+
+
+def router_factors(weights: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """What multiplies an expert's first product, and what multiplies its output."""
+    weights, ones = weights.float(), torch.ones_like(weights, dtype=torch.float32)
+    return (weights, ones) if experts.weights_on_input else (ones, weights)
+
+
+def biased(sums: Tensor, bias: Tensor | None, expert: int) -> Tensor:
+    return sums if bias is None else sums + bias[expert].float()
+
+
+def gate_and_up(sums: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """The parts of the first product. Experts with no gate have an up of ones."""
+    if not experts.gated:
+        return sums, torch.ones_like(sums)
+    first, second = (sums[:, 0::2], sums[:, 1::2]) if experts.interleaved else sums.chunk(2, 1)
+    return (second, first) if experts.up_first else (first, second)
 
 
 def linear(rows: Tensor, weights: Tensor) -> Tensor:
@@ -149,21 +160,34 @@ def linear(rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def activate(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:
-    if (limit := experts.swiglu_limit) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if experts.activation == "silu":
-        return functional.silu(gate) * up
-    approximate = "tanh" if experts.activation == "gelu_tanh" else "none"
+    activation, limit = experts.activation, experts.swiglu_limit or torch.inf
+    up = up.clamp(-limit, limit)
+    if activation == "swiglu_step":
+        return functional.silu(gate).clamp(max=limit) * up
+    gate = gate.clamp(max=limit)
+    if activation == "silu":
+        return gate * (experts.swiglu_alpha * gate).sigmoid() * (up + experts.swiglu_beta)
+    if activation == "relu2":
+        return gate.relu().square() * up
+    if activation == "situ":
+        return _capped(gate, experts.gate_cap) * gate.sigmoid() * _capped(up, experts.up_cap)
+    approximate = "tanh" if activation == "gelu_tanh" else "none"
     return functional.gelu(gate, approximate=approximate) * up
 
 
-def _mlp(inputs: Tensor, experts: Experts, expert: int) -> Tensor:
+def _capped(values: Tensor, cap: float | None) -> Tensor:
+    return values if cap is None else cap * (values / cap).tanh()
+
+
+def _mlp(inputs: Tensor, factors: Tensor, experts: Experts, expert: int) -> Tensor:
     w13, w2 = matrix(experts, "w13", expert), matrix(experts, "w2", expert)
     outputs = []
     # BLAS orders its sums by the number of rows, so only a row on its own is invariant.
-    for rows in inputs.split(1) if experts.batch_invariant else [inputs]:
-        gate, up = linear(rows, w13).chunk(2, 1)
-        outputs.append(linear(rounded(activate(gate, up, experts), experts.a2_scale, experts), w2))
+    size = 1 if experts.batch_invariant else len(inputs)
+    for rows, factor in zip(inputs.split(size), factors.split(size), strict=True):
+        sums = biased(linear(rows, w13) * factor, experts.w13_bias, expert)
+        inner = rounded(activate(*gate_and_up(sums, experts), experts), experts.a2_scale, experts)
+        outputs.append(biased(linear(inner, w2), experts.w2_bias, expert))
     return torch.cat(outputs)
 
 

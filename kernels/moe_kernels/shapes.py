@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import fp8, reference
+from moe_kernels import formats, reference
 from moe_kernels.config import Experts, Routing
-from moe_kernels.layer import BLOCK_SHAPES, FLOAT_FORMATS, FORMATS, Layer
+from moe_kernels.layer import SHARED_FIELDS, Layer
 
+FORMATS = tuple(name for name in formats.FORMATS if name not in formats.PACKED)
+BLOCK_SHAPES = {name: f.block_shape for name, f in formats.FORMATS.items() if f.block_shape}
+FLOAT_FORMATS = {name: f.dtype for name, f in formats.FORMATS.items() if not f.parts}
 STATIC_SCALES = {"a13_scale": 1 / 56, "a2_scale": 0.25}  # they suit inputs of unit size
 
 
@@ -55,34 +58,16 @@ class Inputs:
 
     def experts(self, layer: Layer, **options: Any) -> Experts:
         """Weights that keep unit inputs near unit size. `options` override fields of `Experts`."""
-        if layer.format not in FORMATS:
-            raise ValueError(f"format is {layer.format!r}; it needs one of {FORMATS}")
-        count = layer.num_held
-        w13, w13_scale = self._weights(count, 2 * layer.intermediate, layer.hidden, layer.format)
-        w2, w2_scale = self._weights(count, layer.hidden, layer.intermediate, layer.format)
-        fields: dict[str, Any] = {
-            name: getattr(layer, name)
-            for name in ("activation", "swiglu_limit", "ue8m0_activations", "batch_invariant")
-        }
+        count, format = layer.num_held, layer.weight_format
+        rows = {"w13": (1 + layer.gated) * layer.intermediate, "w2": layer.hidden}
+        w13 = format.sample((count, rows["w13"], layer.hidden), self.generator)
+        w2 = format.sample((count, rows["w2"], layer.intermediate), self.generator)
+        fields = {name: getattr(layer, name) for name in SHARED_FIELDS}
+        for name, size in rows.items() if layer.expert_biases else ():
+            fields[f"{name}_bias"] = self.normal(count, size, dtype=layer.input_dtype) / 2
         if layer.static_scales:
             fields |= {n: torch.tensor(s, device=self.device) for n, s in STATIC_SCALES.items()}
         if layer.num_local is not None:
             ids = torch.arange(layer.num_experts, dtype=torch.int32, device=self.device)
             fields["expert_map"] = ids.masked_fill(ids >= count, -1)
-        return Experts(w13, w2, w13_scale, w2_scale, layer.block_shape, **fields | options)
-
-    def _weights(
-        self, count: int, rows: int, columns: int, weight_format: str
-    ) -> tuple[Tensor, Tensor | None]:
-        dtype = FLOAT_FORMATS.get(weight_format, fp8.E4M3)
-        values = torch.empty(count, rows, columns, dtype=dtype, device=self.device)
-        if dtype != fp8.E4M3:
-            return values.normal_(std=columns**-0.5, generator=self.generator), None
-        for expert in values:  # one at a time: a float32 copy of all may not fit
-            expert.copy_((64 * self.normal(rows, columns)).clamp(-fp8.E4M3_MAX, fp8.E4M3_MAX))
-        if block := BLOCK_SHAPES.get(weight_format):
-            grid: tuple[int, ...] = (fp8.cdiv(rows, block[0]), fp8.cdiv(columns, block[1]))
-        else:
-            grid = (rows, 1) if weight_format == "fp8_channel" else ()
-        # Neighbouring scales differ severalfold, so that reading the wrong one shows.
-        return values, (0.5 * self.normal(count, *grid)).exp() * (columns**-0.5 / 80)
+        return Experts.of(format, w13, w2, **fields | options)

@@ -66,7 +66,7 @@ def _run(
     tokens = x.shape[0]
     if tokens == 0 or experts.num_local == 0 or experts.num_global == 0:
         return out.zero_()
-    if not (_dense_rows(experts.w13) and _dense_rows(experts.w2)):  # reading them would need a copy
+    if not (checks.basic(experts) and _dense_rows(experts.w13) and _dense_rows(experts.w2)):
         return reference.fused_experts(x, weights, ids, experts, x_scale=x_scale, out=out)
     if x.dtype == fp8.E4M3:
         x, x_scale = x.to(torch.bfloat16), _scale_for_each_group(x, x_scale, experts)

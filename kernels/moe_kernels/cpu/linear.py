@@ -22,8 +22,8 @@ from moe_kernels.cpu.product import (
     tokens_per_pass,
 )
 from moe_kernels.cpu.vectors import Kernel, kernel_for
+from moe_kernels.formats import Scales
 from moe_kernels.fp8 import E4M3, cdiv
-from moe_kernels.scales import Scales
 
 BLOCK = 128
 BYTES_PER_THREAD = 2**18  # of weights; for less, waking a thread takes longer than it saves

@@ -31,8 +31,9 @@ from moe_kernels.cpu.product import (
     tokens_per_pass,
 )
 from moe_kernels.cpu.vectors import Kernel, kernel_for
+from moe_kernels.formats import Scales
 from moe_kernels.fp8 import cdiv, scale_to_float
-from moe_kernels.scales import Scales, weight_scales
+from moe_kernels.scales import weight_scales
 
 TOKENS_PER_ITEM = 16  # to pack
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.tile import Tile, Variant, converter, prefetcher, step_of, tile_product
 from moe_kernels.cpu.vectors import Kernel
+from moe_kernels.formats import Scales
 from moe_kernels.fp8 import cdiv
-from moe_kernels.scales import Scales
 
 PANEL_COLUMNS = 2048
 AHEAD = 16384  # bytes between a panel and what is prefetched while it is multiplied, at least

@@ -1,0 +1,131 @@
+"""int4 in groups, as compressed-tensors, GPTQ and AWQ quantize it.
+
+Codes are unsigned. Zero points are uint8 [experts, rows / 2, groups], with the even row's in the
+low four bits. Without them the zero point is 8.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from moe_kernels import expect
+from moe_kernels.formats.base import Weights, uneven_scales
+from moe_kernels.formats.four_bit import FourBit, pack, unpack
+from moe_kernels.fp8 import cdiv
+
+if TYPE_CHECKING:
+    from moe_kernels.cpu.vectors import Row, Vectors
+
+GROUP_SIZES = (32, 64, 128)
+AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where AWQ keeps each of eight rows in an int32
+
+
+@dataclass(frozen=True)
+class Int4(FourBit):
+    scale_dtypes: ClassVar[tuple[torch.dtype, ...]] = expect.FLOATS
+    group_size: int
+    zero_points: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"int4_g{self.group_size}" + "_zp" * self.zero_points
+
+    @property
+    def levels(self) -> tuple[float, ...]:  # type: ignore[override]
+        return tuple(range(16) if self.zero_points else range(-8, 8))
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("scale", "zero_point") if self.zero_points else ("scale",)
+
+    def scale_to_float(self, scale: Tensor) -> Tensor:
+        return scale.float()
+
+    def validate(self, name: str, weights: Weights) -> None:
+        super().validate(name, weights)
+        if self.zero_points:
+            count, rows, groups = self.scales(name, weights).grid.shape
+            shape, device = (count, cdiv(rows, 2), groups), weights.values.device
+            expect.tensor(f"{name}_zero_point", weights.zero_point, (torch.uint8,), shape, device)
+
+    def quantize(self, matrices: Tensor) -> Weights:
+        """The 16 levels span each group's range. Scales have the type of `matrices`."""
+        groups = self.groups(matrices)
+        low, high = groups.amin(3, keepdim=True).clamp(max=0), groups.amax(3, True).clamp(min=0)
+        span = high - low if self.zero_points else 2 * torch.maximum(high, -low)
+        scale = (span / 15).clamp(min=torch.finfo(matrices.dtype).tiny).to(matrices.dtype)
+        zero = (-low / scale).round().clamp(0, 15) if self.zero_points else 8
+        codes = pack(((groups / scale).round() + zero).clamp(0, 15).flatten(2))
+        zero_point = None if isinstance(zero, int) else _pack_rows(zero[..., 0])
+        return Weights(codes, scale[..., 0], zero_point)
+
+    def sample(self, size: tuple[int, int, int], generator: torch.Generator) -> Weights:
+        values, grid = self.sample_codes(size, generator)
+        scale = (uneven_scales(grid, generator) * (size[2] ** -0.5 / 6)).bfloat16()
+        if not self.zero_points:
+            return Weights(values, scale)
+        zeros = torch.randint(5, 11, grid, generator=generator, device=generator.device)
+        return Weights(values, scale, _pack_rows(zeros))
+
+    def _scale(self, vectors: "Vectors", address: Any) -> Any:
+        return vectors.load_floats(address, vectors.kernel.scale_dtype, 1)
+
+    def _zero_point(self, vectors: "Vectors", row: "Row") -> Any:
+        shifted = vectors.builder.lshr(vectors.load_byte(row.zero_point), row.zero_shift)
+        return vectors.builder.and_(shifted, shifted.type(15))
+
+    def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
+        builder, zero = vectors.builder, vectors.all(codes, 8)
+        if self.zero_points:
+            zero = vectors.splat(builder.trunc(self._zero_point(vectors, row), codes.type.element))
+        return builder.sitofp(builder.sub(codes, zero), vectors.floats(16))
+
+    def _table(self, vectors: "Vectors", row: "Row") -> Any:
+        levels = vectors.floats(16)([float(level) for level in self.levels])
+        if self.zero_points:
+            codes = torch.arange(16, dtype=torch.float32, device="cpu")
+            levels = vectors.row_of(codes - codes[:, None], self._zero_point(vectors, row))
+        scale = vectors.load_splat(row.scale, vectors.kernel.scale_dtype)
+        return vectors.twice_in_bf16(vectors.builder.fmul(levels, scale))
+
+
+def from_compressed_tensors(
+    packed: Tensor, scale: Tensor, zero_point: Tensor | None = None
+) -> Weights:
+    """From int32 [experts, rows, columns / 8], and zero points of [experts, rows / 8, groups]."""
+    zeros = None if zero_point is None else _codes(zero_point.mT)[..., : packed.shape[1]].mT
+    return Weights(_bytes(packed), scale, None if zeros is None else _pack_rows(zeros))
+
+
+def from_gptq(qweight: Tensor, scales: Tensor, qzeros: Tensor | None, offset: int = 1) -> Weights:
+    """From int32 [experts, columns / 8, rows], with the groups in order.
+
+    GPTQ stores each zero point less `offset`, which is 0 in its second format. Pass no `qzeros` for
+    a symmetric checkpoint.
+    """
+    zeros = None if qzeros is None else _pack_rows((_codes(qzeros).mT + offset) & 15)
+    return Weights(_bytes(qweight.mT), scales.mT.contiguous(), zeros)
+
+
+def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Weights:
+    """From int32 [experts, columns, rows / 8]."""
+    codes, zeros = (_codes(packed, AWQ_ORDER).mT for packed in (qweight, qzeros))
+    return Weights(pack(codes).contiguous(), scales.mT.contiguous(), _pack_rows(zeros))
+
+
+def _pack_rows(codes: Tensor) -> Tensor:
+    return pack(codes.mT).mT.contiguous()
+
+
+def _bytes(words: Tensor) -> Tensor:
+    if words.dtype != torch.int32:
+        raise ValueError(f"a packed int4 tensor has dtype {words.dtype}; it needs torch.int32")
+    return words.flatten().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
+
+
+def _codes(words: Tensor, order: Sequence[int] = range(8)) -> Tensor:
+    """Each int32 of the last dimension as its eight codes."""
+    return unpack(_bytes(words)).unflatten(-1, (-1, 8))[..., list(order)].flatten(-2)
