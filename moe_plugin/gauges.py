@@ -64,7 +64,7 @@ def _recent(now: load.Layer, before: load.Layer | None) -> tuple[float, float, f
     tokens, counts = now["tokens"], now["tokens_per_expert"]
     if counts is None:
         return math.nan, math.nan, math.nan
-    if before and before["tokens"]:
+    if before and 0 < (before["tokens"] or 0) <= tokens:  # The total falls if ranks are removed.
         tokens -= before["tokens"]
         counts = [new - old for new, old in zip(counts, before["tokens_per_expert"], strict=True)]
     # With no traffic every expert is idle, which says nothing about the routing.

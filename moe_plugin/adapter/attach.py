@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.worker_base import WorkerBase
 
-from moe_plugin.adapter.expert_load import worker as expert_load
+from moe_plugin.adapter import expert_load
 from moe_plugin.adapter.layers import routers, splits
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.runner import PluginMoERunner

@@ -19,34 +19,13 @@ from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.ubatching import dbo_current_ubatch_token_offset
-from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
-from moe_plugin import settings
 from moe_plugin.adapter.expert_load.counter import Counter
 from moe_plugin.adapter.expert_load.rows import Share
 from moe_plugin.log import logger
 from moe_plugin.quirks import BYPASSES_RUNNER
 
 REPEATED = "it runs more than once for each token"
-
-
-def install() -> None:
-    WorkerBase.moe_plugin_load = _report
-    if not settings.count_load():
-        return
-    init_device = WorkerWrapperBase.init_device
-
-    def init_device_and_count(wrapper: Any) -> None:
-        init_device(wrapper)
-        wrapper.worker.moe_plugin_counting = Counting(wrapper.worker)
-
-    WorkerWrapperBase.init_device = init_device_and_count
-
-
-def _report(worker: Any) -> list[dict[str, Any]] | None:
-    """Called on each worker, by name, through vLLM's `collective_rpc`. None unless it counts."""
-    counting = getattr(worker, "moe_plugin_counting", None)
-    return counting and counting.report()
 
 
 class Counting:
