@@ -13,8 +13,10 @@ def register() -> None:
 
     settings.validate()
     if settings.mode() != "off":
-        from moe_plugin.adapter.attach import attach
+        from moe_plugin.adapter import seams
 
+        with seams.checked():
+            from moe_plugin.adapter.attach import attach
         attach()
 
 

@@ -1,9 +1,12 @@
 """With no GPU, or with MOE_PLUGIN_CPU=1, everything runs on the CPU host and in the interpreter."""
 
 import os
+import tempfile
 
 from moe_plugin import settings
 
+_TUNING = tempfile.TemporaryDirectory()  # no race that a test runs is remembered in the real folder
+os.environ["MOE_PLUGIN_TUNING_DIR"] = _TUNING.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
 if settings.cpu_host():

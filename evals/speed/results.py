@@ -3,12 +3,12 @@
 import itertools
 import platform
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from moe_plugin.files import write_json
 from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, Result
 
@@ -30,9 +30,8 @@ Report = dict[str, Any]
 
 def describe(device: torch.device, native: bool = False) -> Report:
     """`gpu` names the hardware, which with `native` is a CPU."""
-    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in PACKAGES}
-    versions = {name: found and found.version for name, found in installed.items()}
-    versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
+    versions = store.versions(*PACKAGES) | {"cuda": torch.version.cuda}
+    versions["python"] = platform.python_version()
     hardware = store.device_name(device) if device.type == "cuda" else NO_GPU
     if native:
         import cpuinfo
@@ -64,7 +63,7 @@ def save(path: Path, machine: Report, journal: Journal) -> Report:
         "serving": rows("serving", "model", "start"),
         "cpu_serving": rows("cpu_serving", "who"),
     }
-    store.write_json(path, report)
+    write_json(path, report)
     return report
 
 

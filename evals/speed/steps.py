@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 import torch
 
-from moe_plugin.commands.tune import BUDGET_SECONDS
+from moe_plugin.commands.tune import BUDGET_SECONDS, vllms_layer
 from moe_plugin.race import timing, tuner
 from moe_plugin.race.journal import Journal, Result, supervise
 
@@ -59,7 +58,7 @@ class Session:
         return self.run(partial(_test_files, files, self.folder))
 
     def tune(self, job: Job) -> bool:
-        """`moe-plugin tune` as a user gets it, but with its file kept away from any server."""
+        """`moe-plugin tune` as a user gets it, but its file is only for this run's servers."""
         journal, key = Journal(self.journal), ("tune", job.layer.name)
         if key in journal.results:
             return True
@@ -67,9 +66,9 @@ class Session:
         if self.deadline and self.deadline - time.time() < seconds:
             return False
         counts = tuner.TOKENS if self.device.type == "cuda" else job.tokens
-        with mock.patch.dict(os.environ, MOE_PLUGIN_TUNING_DIR=str(self.folder / "tuning")):
-            work = partial(tuner.tune, job.layer, self.device, seconds, counts)
-            journal.attempt(key, work, hang=0)
+        os.environ["MOE_PLUGIN_TUNING_DIR"] = str(self.folder / "tuning")
+        work = partial(tuner.tune, job.layer, self.device, vllms_layer, seconds, counts)
+        journal.attempt(key, work, hang=0)
         return True
 
     def _rehearse(self, jobs: Sequence[Job]) -> bool:

@@ -3,17 +3,25 @@
 Each function runs every kernel variant that its limits can reach, so it is also the warm-up.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from moe_kernels import fp8, ops, reference, tiles
-from moe_kernels.accuracy import compare, tolerance
+from moe_kernels.accuracy import KernelMismatch, compare, tolerance
 from moe_kernels.config import Experts, Routing
 from moe_kernels.layer import Layer
 from moe_kernels.shapes import Inputs
 
 SAMPLED_ROWS = 6
 WEIGHT_ERROR = 1e-5  # relative; the GPU's exponential and division are approximate
+NEAR_MISS = 2.5  # times the tolerance; a right FP8 row has been seen at 1.82
+
+Input = tuple[Tensor, Tensor | None]  # an `x` and its `x_scale`
+Arrival = Callable[[Tensor], Input]
 
 
 @torch.no_grad()
@@ -38,6 +46,52 @@ def verify_routing(
         )
 
 
+class Answer:
+    """The reference's result on some `rows` of a batch, and how far a right kernel may be from it.
+
+    The other arguments are those of `fused_experts`, for the whole batch.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        experts: Experts,
+        *,
+        rows: Tensor,
+        x_scale: Tensor | None = None,
+        out_dtype: torch.dtype,
+    ) -> None:
+        # torch does not index FP8 on every device.
+        sample = x.view(torch.uint8)[rows].view(x.dtype) if x.itemsize == 1 else x[rows]
+        if x_scale is not None and x_scale.numel() > 1 and len(x_scale) == len(x):
+            x_scale = x_scale[rows]
+        arguments = sample, weights[rows], ids[rows], experts
+        self.rows, self.in_fp8 = rows, experts.fp8_activations
+        self.expected = reference.fused_experts(
+            *arguments, x_scale=x_scale, out_dtype=torch.float32
+        )
+        self.allowed = tolerance(*arguments, out_dtype, x_scale)
+
+    def check(self, what: str, got: Tensor, padding: Tensor | None = None) -> None:
+        """Raise `KernelMismatch` unless `got`, the whole batch's output, is right in those rows."""
+        real = 1 if padding is None else ~padding[self.rows, None]
+        got, expected, allowed = got[self.rows], self.expected * real, self.allowed * real
+        try:
+            compare(what, got, expected, allowed)
+        except KernelMismatch as mismatch:
+            error = (got.float() - expected).abs()
+            alone = (error > allowed).any(1).sum() == 1
+            if self.in_fp8 and alone and (error <= NEAR_MISS * allowed).all():
+                raise _NearMiss(*mismatch.args) from None
+            raise
+
+
+class _NearMiss(KernelMismatch):
+    """One row of an FP8 result is a little outside the tolerance."""
+
+
 @torch.no_grad()
 def verify(
     routing: Routing,
@@ -49,55 +103,56 @@ def verify(
     max_tokens: int,
     padding: bool = False,
     fp8_input: bool = False,
+    arrival: Arrival | None = None,
 ) -> None:
     """Raise `KernelMismatch` if `fused_moe` or `fused_experts` is wrong on up to `max_tokens`.
 
     `dtype` is the activations'. With `padding`, `fused_moe` also runs with a padding mask. With
     `fp8_input`, `fused_experts` is also given FP8, with float32 and with packed UE8M0 scales.
+    With `arrival`, only `fused_experts` runs, on the `x` and `x_scale` that this makes of a batch.
     Experts beyond `num_experts` are taken as shared ones, appended to every token's ids; such a
     layer has no `fused_moe`.
     """
     inputs = Inputs(experts.w13.device)
     shared = torch.arange(num_experts, max(num_experts, experts.num_global), device=inputs.device)
-    layer = Layer.of(experts, routing.top_k + len(shared))
-    machine = tiles.machine_of(inputs.device)
-    max_tokens = _positive("max_tokens", max_tokens)
-    for tokens in tiles.token_counts(layer, max_tokens, machine, experts.tuning):
-        rows = _sample(tokens, inputs.device)
-        x = _activations(inputs, experts, dtype, tokens)
+
+    def draw(tokens: int) -> None:
+        rows = spread_rows(tokens, inputs.device)
+        x = activations(inputs, experts, dtype, tokens)
         logits = inputs.logits(tokens, num_experts, logits_dtype)
         logits[rows] = inputs.decisive(_favour_local(logits[rows], experts), routing)
         weights, ids = reference.grouped_topk(logits, routing)
         weights = torch.cat([weights, weights.new_ones(tokens, len(shared))], 1)
         ids = torch.cat([ids, shared.int().expand(tokens, -1)], 1)
-        forms = [*_fp8_forms(x, experts), (x, None)] if fp8_input else [(x, None)]
-        for values, x_scale in forms:
-            expected, allowed = _expected(
-                values, x_scale, rows, weights[rows], ids[rows], experts, dtype
-            )
+        for values, x_scale in _forms(x, experts, fp8_input, arrival):
+            options: dict[str, Any] = {"x_scale": x_scale, "out_dtype": dtype}
+            answer = Answer(values, weights, ids, experts, rows=rows, **options)
             for indices in (ids, ids.long()):
-                got = ops.fused_experts(
-                    values, weights, indices, experts, x_scale=x_scale, out_dtype=dtype
-                )
-                compare(f"fused_experts on {tokens} tokens", got[rows], expected, allowed)
-        if len(shared):
-            continue
-        got = ops.fused_moe(x, logits, routing, experts)
-        compare(f"fused_moe on {tokens} tokens", got[rows], expected, allowed)
+                got = ops.fused_experts(values, weights, indices, experts, **options)
+                answer.check(f"fused_experts on {tokens} tokens", got)
+        if len(shared) or arrival is not None:
+            return
+        answer.check(f"fused_moe on {tokens} tokens", ops.fused_moe(x, logits, routing, experts))
         if padding:
             mask = _padding(tokens, inputs.device)
             got = ops.fused_moe(x, logits, routing, experts, padding=mask)
-            real = ~mask[rows, None]
-            compare(
-                f"padded fused_moe on {tokens} tokens", got[rows], expected * real, allowed * real
-            )
+            answer.check(f"padded fused_moe on {tokens} tokens", got, mask)
+
+    layer = Layer.of(experts, routing.top_k + len(shared))
+    machine = tiles.machine_of(inputs.device)
+    max_tokens = _positive("max_tokens", max_tokens)
+    for tokens in tiles.token_counts(layer, max_tokens, machine, experts.tuning):
+        _again_after_a_near_miss(partial(draw, tokens))
 
 
 @torch.no_grad()
-def verify_batched(experts: Experts, *, dtype: torch.dtype, capacity: int) -> None:
+def verify_batched(
+    experts: Experts, *, dtype: torch.dtype, capacity: int, arrival: Arrival | None = None
+) -> None:
     """Raise `KernelMismatch` if `batched_experts` is wrong at this capacity.
 
-    FP8 experts are also given FP8 input, with float32 and with packed UE8M0 scales.
+    FP8 experts are also given FP8 input, with float32 and with packed UE8M0 scales. With
+    `arrival`, each expert's input is only what that makes of [capacity, hidden] activations.
     """
     inputs = Inputs(experts.w13.device)
     count, device = experts.num_local, inputs.device
@@ -105,50 +160,58 @@ def verify_batched(experts: Experts, *, dtype: torch.dtype, capacity: int) -> No
         return
     counts = (torch.arange(count, dtype=torch.int32, device=device) % 3).clamp(max=capacity)
     counts[-1] = _positive("capacity", capacity)
-    source = _activations(inputs, experts, dtype, capacity)
-    forms = (
-        [*_fp8_forms(source, experts), (source, None)] if experts.quantized else [(source, None)]
-    )
-    rows = _sample(capacity, device)
-    for values, x_scale in forms:
-        out = ops.batched_experts(
-            values.expand(count, -1, -1).contiguous(),
-            counts,
-            experts,
-            x_scale=None if x_scale is None else x_scale.expand(count, -1, -1),
-            out_dtype=dtype,
-        )
-        weights = torch.ones(len(rows), 1, device=device)
-        for expert in sorted({0, min(1, count - 1), count // 2, count - 1}):
-            ids = torch.where(rows < counts[expert], expert, -1)[:, None]
-            expected, allowed = _expected(values, x_scale, rows, weights, ids, experts, dtype)
-            compare(f"batched_experts, expert {expert}", out[expert, rows], expected, allowed)
+    rows, weights = spread_rows(capacity, device), torch.ones(capacity, 1, device=device)
+
+    def draw() -> None:
+        source = activations(inputs, experts, dtype, capacity)
+        for values, x_scale in _forms(source, experts, experts.fp8_activations, arrival):
+            out = ops.batched_experts(
+                for_each_expert(values, count),
+                counts,
+                experts,
+                x_scale=None if x_scale is None else for_each_expert(x_scale, count),
+                out_dtype=dtype,
+            )
+            for expert in sorted({0, min(1, count - 1), count // 2, count - 1}):
+                used = torch.arange(capacity, device=device) < counts[expert]
+                ids = torch.where(used, expert, -1)[:, None]
+                answer = Answer(
+                    values, weights, ids, experts, rows=rows, x_scale=x_scale, out_dtype=dtype
+                )
+                answer.check(f"batched_experts, expert {expert}", out[expert])
+
+    _again_after_a_near_miss(draw)
 
 
-def _expected(
-    x: Tensor,
-    x_scale: Tensor | None,
-    rows: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    experts: Experts,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """The reference's result for some `rows` of `x`, and the error allowed in it."""
-    sample = x.view(torch.uint8)[rows].view(x.dtype)  # torch does not index FP8 on every device
-    scale = None if x_scale is None else x_scale[rows]
-    expected = reference.fused_experts(
-        sample, weights, ids, experts, x_scale=scale, out_dtype=torch.float32
-    )
-    return expected, tolerance(sample, weights, ids, experts, dtype, scale)
+def for_each_expert(matrix: Tensor, count: int) -> Tensor:
+    """`count` copies of a matrix or of one scale. A column-major matrix stays column-major."""
+    matrix = torch.atleast_2d(matrix)
+    if not matrix.is_contiguous():
+        return matrix.T.expand(count, -1, -1).contiguous().mT
+    return matrix.expand(count, -1, -1).contiguous()
 
 
-def _fp8_forms(x: Tensor, experts: Experts) -> list[tuple[Tensor, Tensor | None]]:
+def _again_after_a_near_miss(draw: Callable[[], None]) -> None:
+    """Hopper's FP8 accumulator puts about one right row in 5,000 just outside the tolerance.
+
+    A fault in a kernel shows again on new inputs, which are held to the same tolerance.
+    """
+    try:
+        draw()
+    except _NearMiss:
+        draw()
+
+
+def _forms(x: Tensor, experts: Experts, in_fp8: bool, arrival: Arrival | None) -> list[Input]:
+    if arrival is not None:
+        return [arrival(x)]
+    if not in_fp8:
+        return [(x, None)]
     values, scale = fp8.quantize(x, (1, experts.group), ue8m0=True)
-    return [(values, scale), (values, fp8.pack_ue8m0(scale))]
+    return [(values, scale), (values, fp8.pack_ue8m0(scale)), (x, None)]
 
 
-def _activations(inputs: Inputs, experts: Experts, dtype: torch.dtype, tokens: int) -> Tensor:
+def activations(inputs: Inputs, experts: Experts, dtype: torch.dtype, tokens: int) -> Tensor:
     x = inputs.normal(tokens, experts.hidden, dtype=dtype)
     if experts.a13_scale is not None:  # stay in the range that the scale was calibrated for
         x *= (experts.a13_scale.reshape(()) * fp8.E4M3_MAX / 8).clamp(max=1)
@@ -162,15 +225,15 @@ def _favour_local(logits: Tensor, experts: Experts) -> Tensor:
     return logits - 3.0 * (experts.expert_map[: logits.shape[1]] < 0).to(logits.dtype)
 
 
-def _sample(tokens: int, device: torch.device) -> Tensor:
+def spread_rows(tokens: int, device: torch.device, most: int = SAMPLED_ROWS) -> Tensor:
     """Evenly spread rows, with the first and the last."""
-    count = min(tokens, SAMPLED_ROWS)
+    count = min(tokens, most)
     return torch.arange(count, device=device) * (tokens - 1) // max(count - 1, 1)
 
 
 def _padding(tokens: int, device: torch.device) -> Tensor:
     mask = torch.zeros(tokens, dtype=torch.bool, device=device)
-    mask[_sample(tokens, device)[1::3]] = True
+    mask[spread_rows(tokens, device)[1::3]] = True
     return mask
 
 

@@ -20,6 +20,7 @@ from vllm.utils import deep_gemm, flashinfer
 from vllm.v1.worker import workspace
 
 from moe_kernels import Experts, fp8
+from moe_plugin.race.contest import LARGEST_TIMED
 from moe_plugin.race.journal import Result, Unavailable
 from moe_plugin.race.workload import Batch, Case, Workload, cloned
 
@@ -90,12 +91,21 @@ class VllmLayer:
         return kernel.apply(batch.x, w13, w2, weights, ids, **self._layer_arguments())
 
     def measure(self, case: Case) -> Result:
-        # vLLM lets FlashInfer tune itself at start-up. Its block-FP8 products have nothing to tune.
-        tunes = "FLASHINFER" in self.backend.name and not self.workload.copies[0].block_shape
-        with self.running(), flashinfer.autotune(True) if tunes else contextlib.nullcontext():
-            self(case.batches[0])
+        self._warm_up(case)
         with self.running():  # with no workspace yet, so that it is counted
             return case.measure(self, ours=False) | {"backend": self.experts_class.__name__}
+
+    @contextlib.contextmanager
+    def racing(self) -> Iterator["VllmLayer"]:
+        self._warm_up(Case(self.workload, LARGEST_TIMED if self.workload.timed else 1))
+        with self.running():
+            yield self
+
+    def _warm_up(self, case: Case) -> None:
+        """vLLM lets FlashInfer tune itself at start-up. In block FP8 it has nothing to tune."""
+        tunes = "FLASHINFER" in self.backend.name and not self.workload.layer.block_shape
+        with self.running(), flashinfer.autotune(True) if tunes else contextlib.nullcontext():
+            self(case.batches[0])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -141,7 +151,7 @@ class VllmLayer:
         return self.workload.layer.format == "fp8_channel"
 
     def _select(self, experts: Experts) -> tuple[Any, Any]:
-        if not experts.quantized:
+        if not experts.fp8_activations:
             return float_oracle.select_unquantized_moe_backend(self.config)
         if experts.block_shape:
             group = keys.GroupShape(*experts.block_shape)
@@ -161,7 +171,7 @@ class VllmLayer:
         backend, config = self.backend, self.config
         if backend.name != "TRITON":  # the others repack or requantize, some in place
             experts = cloned(experts)
-        if not experts.quantized:
+        if not experts.fp8_activations:
             w13, w2 = float_oracle.convert_to_unquantized_kernel_format(
                 backend, config, experts.w13, experts.w2
             )

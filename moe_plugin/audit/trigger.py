@@ -15,6 +15,7 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from moe_plugin.adapter.layers.settle import settle
 from moe_plugin.audit.report import Finding, Parts, describe, parts_of
 from moe_plugin.audit.site import Site
 from moe_plugin.audit.verdict import audit
@@ -71,6 +72,7 @@ def _audit_after_loading(block: nn.Module, runner: MoERunner) -> None:
 
     def hook() -> None:
         own_hook()
+        settle(runner, vllm_config)
         owners = [block]
         while owners[-1] in _owners and (owner := _owners[owners[-1]]()) is not None:
             owners.append(owner)

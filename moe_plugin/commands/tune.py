@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import Any
 
+from moe_plugin import settings
+
 BUDGET_SECONDS = 240
 
 
@@ -52,6 +54,26 @@ def run(arguments: argparse.Namespace) -> int:
         print("moe-plugin: tune times kernels on a CUDA GPU, and there is none", file=sys.stderr)
         return 2
 
-    from moe_plugin.race.tuner import tune_model
+    from moe_plugin.race import tuner
+    from moe_plugin.race.journal import WorkerError
+    from moe_plugin.race.spec import model_spec
 
-    return tune_model(arguments, torch.device("cuda", torch.cuda.current_device()))
+    ranks, whole_experts = arguments.tensor_parallel_size, arguments.enable_expert_parallel
+    layer = model_spec(arguments.model, ranks, whole_experts, arguments.format)
+    device = torch.device("cuda", torch.cuda.current_device())
+    try:
+        tuner.tune(layer, device, vllms_layer, arguments.seconds)
+    except (tuner.TuneError, WorkerError) as error:
+        print(f"moe-plugin: nothing was saved: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def vllms_layer(workload: Any) -> Any:
+    """The tuner's rival. This runs in the process that measures, which alone imports vLLM."""
+    settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
+    from moe_plugin.adapter.vllm_layer import VllmLayer
+
+    return VllmLayer(workload, "auto").racing()

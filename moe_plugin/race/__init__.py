@@ -1,5 +1,7 @@
-"""`moe-plugin tune`: sweep a layer's tiles on this GPU, race vLLM, and keep the outcome.
+"""Timing our kernels against vLLM's, and the files that remember it. Nothing here imports vLLM.
 
-`spec` reads the layer from a config, `workload` checks and times a contender on it, `sweep` picks
-tiles, `tuner` decides, and `store` holds what the plugin reads at start-up.
+`contest` runs the race on a course that the adapter lays out, `speed` turns its times into ranges
+of token counts, `trial` guards it, and `store` keeps the result. `moe-plugin tune` is `tuner`: it
+first tries other tiles (`sweep`) on random weights (`workload`), in a process that may die
+(`journal`).
 """

@@ -17,9 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from moe_kernels import KernelMismatch
+from moe_plugin.log import summary
+from moe_plugin.race.trial import device_fault
 
 Key = tuple[str | int, ...]
 Result = dict[str, Any]
@@ -31,10 +31,6 @@ INTERRUPTED = 130
 
 class Unavailable(Exception):
     """A contender is not installed, or does not do this work. That is not a failure."""
-
-
-class DeviceLost(RuntimeError):
-    """The process cannot be trusted to use the GPU again."""
 
 
 class WorkerError(RuntimeError):
@@ -68,11 +64,11 @@ class Journal:
             result = work()
         except Unavailable as error:
             result = {"skipped": str(error)}
-        except Exception as error:
-            result = {"error": _one_line(error)}
+        except Exception as error:  # a peer or a compiler may raise anything
+            result = {"error": summary(error)[:300]}
             if not isinstance(error, KernelMismatch):
                 sys.excepthook(type(error), error, error.__traceback__)
-            if isinstance(error, DeviceLost) or not _device_answers():
+            if device_fault(error):
                 self._append({"began": key, "suspect": suspect, **result})
                 os._exit(1)  # tearing down a broken context can hang
         finally:
@@ -143,16 +139,3 @@ def _work(job: Callable[[Journal], None], path: Path) -> None:
         job(Journal(path))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-
-
-def _device_answers() -> bool:
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:300]

@@ -9,9 +9,8 @@ from moe_kernels import tiles
 from moe_kernels.tiles import Plan
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Journal, Result
+from moe_plugin.race.speed import MARGIN
 from moe_plugin.race.workload import Case
-
-NOISE = 0.03  # a smaller gain is not worth another kernel to compile at start-up
 
 
 def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
@@ -50,7 +49,7 @@ def sweep(case: Case, journal: Journal, deadline: float = math.inf) -> Result:
     # The least of many noisy times is too low, so the winner is timed afresh, beside the rule.
     rule_us = (results[rule] | measure(rule, "final"))["us"]
     best_us = measure(best, "final").get("us", math.inf)
-    gains = best_us < (1 - NOISE) * rule_us
+    gains = best_us < (1 - MARGIN) * rule_us  # less is not worth another kernel to compile
     outcome = {
         "rule_us": rule_us,
         "tuned_us": best_us if gains else rule_us,

@@ -1,23 +1,25 @@
 """Timing calls as replays of a CUDA graph, and compiling their kernels beforehand."""
 
 import contextlib
+import math
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
 from torch.utils._pytree import tree_leaves
 
-from moe_plugin.race.journal import DeviceLost
+from moe_plugin.race.trial import DeviceLost, synchronize
 
 REPLAYS = (5, 40)  # the fewest and the most
 SAMPLE_MS = 20.0
-CPU_ROUNDS, CPU_SECONDS = 3, 0.5  # at least
+EAGER_ROUNDS, EAGER_SECONDS = 3, 0.5  # at least
+GRAPH_TURNS, EAGER_TURNS = 2, 4
+CLEAR_LEAD, SLOW_CALL_US = 2, 20_000
 
 Call = Callable[[], Any]
 
@@ -28,12 +30,13 @@ def time_calls(calls: Sequence[Call], graph: bool) -> tuple[float, Any]:
     With `graph`, the calls are captured in a row, and the time is the median replay's. Without,
     they run once, by the host's clock.
     """
+    synchronize()
     start = time.perf_counter()
     first = _run(calls)
+    synchronize()
     if not graph:
         return (time.perf_counter() - start) * 1e6 / len(calls), first
 
-    torch.cuda.synchronize()
     captured = torch.cuda.CUDAGraph()
     try:
         with torch.cuda.graph(captured):
@@ -47,11 +50,27 @@ def time_calls(calls: Sequence[Call], graph: bool) -> tuple[float, Any]:
     return statistics.median(_replay(captured, count)) * 1e3 / len(calls), first
 
 
-def time_on_cpu(calls: Sequence[Call]) -> tuple[float, Any]:
+def time_in_turns(ours: Sequence[Call], theirs: Sequence[Call], graph: bool) -> tuple[float, float]:
+    """Microseconds per call of two contenders. They take turns, and each one's best turn counts.
+
+    A clock that drifts then favours neither, and a turn that another process disturbed is dropped.
+    """
+    for calls in (ours, theirs):
+        calls[0]()  # the first call may compile
+    best = [math.inf, math.inf]
+    for _ in range(GRAPH_TURNS if graph else EAGER_TURNS):
+        for side, calls in enumerate((ours, theirs)):
+            best[side] = min(best[side], time_calls(calls, graph)[0])
+        if best[1] > max(CLEAR_LEAD * best[0], SLOW_CALL_US):
+            break  # a disturbance could not explain this, and more turns would delay the start
+    return best[0], best[1]
+
+
+def time_eagerly(calls: Sequence[Call], briefly: bool = False) -> tuple[float, Any]:
     """Microseconds per call in the median round of them all, and what the first call returned."""
     rounds: list[float] = []
-    deadline = time.perf_counter() + CPU_SECONDS
-    while len(rounds) < CPU_ROUNDS or time.perf_counter() < deadline:
+    deadline = time.perf_counter() + (0 if briefly else EAGER_SECONDS)
+    while len(rounds) < EAGER_ROUNDS or time.perf_counter() < deadline:
         microseconds, first = time_calls(calls, graph=False)
         rounds.append(microseconds)
     return statistics.median(rounds), first
@@ -80,14 +99,14 @@ def compile_together(calls: Iterable[Call]) -> None:
     def compile_only(self: Any, *args: Any, warmup: bool, **options: Any) -> Any:
         return run(self, *args, warmup=True, **options)
 
-    with (
-        ThreadPoolExecutor(cores()) as pool,
-        triton.AsyncCompileMode(pool, ignore_errors=True),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-    ):
-        for call in calls:
-            with contextlib.suppress(Exception):
-                call()
+    triton.JITFunction.run = compile_only
+    try:
+        with ThreadPoolExecutor(cores()) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for call in calls:
+                with contextlib.suppress(ValueError, RuntimeError, triton.TritonError):
+                    call()
+    finally:
+        triton.JITFunction.run = run
 
 
 def cores() -> int:

@@ -1,202 +1,140 @@
-"""Tuning one layer: race vLLM, sweep the tiles in the time left, and decide who serves."""
+"""Tuning one layer: try other tiles for as long as there is time, then race vLLM with the best."""
 
-import argparse
 import functools
 import itertools
-import logging
 import math
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
+from rich.progress import track
 
 from moe_kernels import Layer, tiles
-from moe_plugin import settings
-from moe_plugin.race import store, timing
-from moe_plugin.race.journal import Journal, Result, WorkerError, supervise
-from moe_plugin.race.spec import model_spec
-from moe_plugin.race.sweep import NOISE, sweep
-from moe_plugin.race.workload import Case, Workload
+from moe_plugin.race import contest, speed, store, timing
+from moe_plugin.race.journal import Journal, Result, supervise
+from moe_plugin.race.sweep import sweep
+from moe_plugin.race.workload import Case, Run, Workload
 
 # In the order of the sweep, so that a short budget still covers decode, batches and prefill.
 TOKENS = (1, 64, 4096, 16, 256, 1024, 4, 8, 2, 32, 128, 512, 2048, 8192, 16384)
-MOST_TOKENS = 2**30
-SWEEP_SHARE = 0.85  # of the budget; by then no more candidates are begun
-CONTENDERS = {
-    "ours": "our kernels",
-    "auto": "vLLM's default experts",
-    "triton": "vLLM's Triton experts",
-}
+GRAPH_TOKENS = 512  # by default, vLLM captures no larger batch in a CUDA graph
+SWEEP_SHARE = 0.75  # of the budget; by then no more candidates are begun
+
+Rival = Callable[[Workload], AbstractContextManager[Run]]  # gives vLLM's layer on the same weights
 
 
 class TuneError(RuntimeError):
-    """The measurements allow no decision. The message is one line."""
-
-
-@dataclass(frozen=True)
-class Point:
-    """Microseconds at one token count. `plan` is None where the rule's stands."""
-
-    tokens: int
-    rule_us: float
-    tuned_us: float
-    triton_us: float | None
-    default_us: float
-    plan: tiles.Plan | None = None
-
-    @property
-    def served_us(self) -> float:
-        """vLLM's Triton experts serve where they win by more than noise."""
-        wins = self.triton_us is not None and self.triton_us < (1 - NOISE) * self.tuned_us
-        return self.triton_us if wins and self.triton_us else self.tuned_us
-
-
-def tune_model(arguments: argparse.Namespace, device: torch.device) -> int:
-    ranks, whole_experts = arguments.tensor_parallel_size, arguments.enable_expert_parallel
-    layer = model_spec(arguments.model, ranks, whole_experts, arguments.format)
-    try:
-        tune(layer, device, arguments.seconds)
-    except (TuneError, WorkerError) as error:
-        print(f"moe-plugin: nothing was saved: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    """Nothing could be measured. The message is one line."""
 
 
 def tune(
-    layer: Layer, device: torch.device, seconds: float, counts: Sequence[int] = TOKENS
+    layer: Layer, device: torch.device, rival: Rival, seconds: float, counts: Sequence[int] = TOKENS
 ) -> Result:
-    """Measure, print the gains and save the file. Returns what was saved, in short."""
-    start, shape = time.time(), layer
+    """Measure, print the gains and save the tiles. Returns what was saved, in short."""
+    start = time.time()
     store.folder().mkdir(parents=True, exist_ok=True)  # fail now, and not after the work
     print(
         f"{layer.name} on {store.device_name(device)}: {layer.label}, {layer.num_held} of "
-        f"{shape.num_experts} experts, hidden {shape.hidden}, shard {shape.intermediate}, "
-        f"top-{shape.routing.top_k}",
+        f"{layer.num_experts} experts, hidden {layer.hidden}, shard {layer.intermediate}, "
+        f"top-{layer.top_k}",
         flush=True,
     )
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "journal")
-        job = functools.partial(_measure, layer, device, counts, start + SWEEP_SHARE * seconds)
+        path, deadline = Path(folder, "journal"), start + SWEEP_SHARE * seconds
+        job = functools.partial(_measure, Workload(layer, device), rival, counts, deadline)
         supervise(job, path, start + seconds)
         journal = Journal(path)
-    points = [_point(layer, tokens, journal) for tokens in sorted(counts)]
-    tuned = decide(points)
-    saved = store.save(
-        tuned,
-        device=device,
-        measured=[{**vars(point), "plan": point.plan and repr(point.plan)} for point in points],
-        format=layer.format,
-        num_experts=shape.num_experts,
-        num_local=layer.num_held,
-        hidden=shape.hidden,
-        intermediate=shape.intermediate,
-        top_k=shape.routing.top_k,
-    )
-    sweeps = [result for key, result in journal.results.items() if key[0] == "sweep"]
-    print(_summary(points, tuned, sweeps), f"Saved {saved}", sep="\n")
-    return {"file": str(saved), "seconds": time.time() - start, "ours_faster": tuned.ours_faster}
+    sweeps = _sweeps(journal)
+    for tokens, result in sweeps.items():
+        if "error" in result:
+            raise TuneError(f"our kernels failed on {tokens} tokens: {result['error']}")
+    if not sweeps:
+        raise TuneError("out of time; raise --seconds")
+    race = journal.results.get(("race",), {"error": "out of time"})
+    measured = {"sweeps": [{"tokens": n, **result} for n, result in sweeps.items()], "race": race}
+    saved = store.save_tuning(layer, device, tuning_of(sweeps), measured)
+    print(_summary(sweeps, race, len(counts)), f"Saved {saved}", sep="\n")
+    return {"file": str(saved), "seconds": time.time() - start}
 
 
-def decide(points: Sequence[Point]) -> store.Tuned:
-    """`points` are in ascending order. Each speaks for the token counts nearest to it."""
-    ends = [_last_served(low.tokens, high.tokens) for low, high in itertools.pairwise(points)]
-    spans = list(zip([1, *(end + 1 for end in ends)], [*ends, MOST_TOKENS], strict=True))
-    plans = _runs(spans, [point.plan for point in points])
-    losses = _runs(spans, [point.served_us < point.tuned_us for point in points])
-    return store.Tuned(
-        tiles.dump_tuning(plans) if plans else None,
-        tuple((first, last) for first, last, _ in losses),
-        _mean_ratio((point.served_us, point.default_us) for point in points) < 1 - NOISE,
-    )
-
-
-def _last_served(tokens: int, following: int) -> int:
-    """A decode plan holds no more tokens than it was timed on."""
-    return tokens if tokens <= tiles.DECODE_TOKENS else math.isqrt(tokens * following)
-
-
-def _runs(spans: Sequence[tuple[int, int]], values: Sequence[Any]) -> list[tuple[int, int, Any]]:
-    """Neighbouring spans with the same value joined, and those with none left out."""
-    groups = itertools.groupby(zip(spans, values, strict=True), key=lambda pair: pair[1])
-    joined = [(value, [span for span, _ in group]) for value, group in groups if value]
-    return [(run[0][0], run[-1][1], value) for value, run in joined]
-
-
-def _mean_ratio(pairs: Iterable[tuple[float, float]]) -> float:
-    return statistics.geometric_mean(above / below for above, below in pairs)
+def tuning_of(sweeps: dict[int, Result]) -> str | None:
+    """Each token count's best plan, for the counts nearest to it. The counts are in order."""
+    # A decode plan holds no more tokens than it was timed on.
+    lasts = [
+        low if low <= tiles.DECODE_TOKENS else math.isqrt(low * high)
+        for low, high in itertools.pairwise(sweeps)
+    ]
+    ranges: list[tuple[int, int, tiles.Plan]] = []
+    first = 1
+    for result, last in zip(sweeps.values(), [*lasts, speed.MOST_TOKENS], strict=True):
+        for timed, _, plan in tiles.load_tuning(result["tuning"]) if result["tuning"] else ():
+            if ranges and ranges[-1][1:] == (first - 1, plan):
+                first = ranges.pop()[0]
+            ranges.append((first, timed if plan.path == "decode" else last, plan))
+        first = last + 1
+    return tiles.dump_tuning(ranges) if ranges else None
 
 
 def _measure(
-    layer: Layer, device: torch.device, counts: Sequence[int], deadline: float, journal: Journal
+    workload: Workload, rival: Rival, counts: Sequence[int], deadline: float, journal: Journal
 ) -> None:
-    settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
-    from rich.progress import track
-
-    from moe_plugin.adapter.vllm_layer import VllmLayer
-
-    logging.getLogger("vllm").setLevel(logging.ERROR)  # its advice would break up the progress bar
-    workload = Workload(layer, device)
+    workload.graph_tokens = GRAPH_TOKENS
     cases = [Case(workload, tokens) for tokens in counts]
-    peer = functools.cache(functools.partial(VllmLayer, workload))
-
-    def race(name: str, case: Case) -> Result:
-        if name == "ours":
-            return case.measure(workload.ours(), ours=True)
-        return peer(name).measure(case)
-
     timing.compile_together(functools.partial(workload.ours(), case.batches[0]) for case in cases)
-    for name, case in track(list(itertools.product(CONTENDERS, cases)), "Racing vLLM  "):
-        journal.attempt((name, case.tokens), functools.partial(race, name, case), name, hang=0)
-    for case in track(cases, "Trying tiles "):
+    for case in track(cases, "Trying tiles"):
         if time.time() < deadline:
             sweep(case, journal, deadline)
+    if (sweeps := _sweeps(journal)) and not any("error" in each for each in sweeps.values()):
+        print("Racing vLLM", flush=True)
+        race = functools.partial(_race, workload, rival, tuning_of(sweeps), sorted(counts))
+        journal.attempt(("race",), race, hang=0)
 
 
-def _point(layer: Layer, tokens: int, journal: Journal) -> Point:
-    results = {name: journal.results.get((name, tokens), {}) for name in CONTENDERS}
-    for name in ("ours", "auto"):
-        if "us" not in (result := results[name]):
-            reason = result.get("error") or result.get("skipped") or "out of time; raise --seconds"
-            raise TuneError(f"{CONTENDERS[name]} could not be timed on {tokens} tokens: {reason}")
-    swept = journal.results.get(("sweep", layer.label, layer.name, tokens), {})
-    rule_us: float = swept.get("rule_us") or results["ours"]["us"]
-    return Point(
-        tokens,
-        rule_us,
-        swept.get("tuned_us", rule_us),
-        results["triton"].get("us"),
-        results["auto"]["us"],
-        tiles.load_tuning(swept["tuning"])[0][2] if swept.get("tuning") else None,
-    )
+def _race(workload: Workload, rival: Rival, tuning: str | None, counts: list[int]) -> Result:
+    with rival(workload) as vllm:
 
+        def heat(tokens: int) -> contest.Heat:
+            case = Case(workload, tokens)
+            return contest.Heat(case.calls(workload.tuned(tuning)), case.calls(vllm), case.in_graph)
 
-def _summary(points: Sequence[Point], tuned: store.Tuned, sweeps: Sequence[Result]) -> str:
-    row = "{:>6} {:>10} {:>10} {:>6} {:>12} {:>13}".format
-    lines = [row("tokens", "untuned µs", "tuned µs", "gain", "vLLM Triton", "vLLM default")]
-    for point in points:
-        times = (point.rule_us, point.tuned_us, point.triton_us, point.default_us)
-        rule, best, *peers = ("-" if us is None else f"{us:.1f}" for us in times)
-        lines.append(
-            row(point.tokens, rule, best, f"{point.rule_us / point.tuned_us:.2f}×", *peers)
+        course = contest.Course(
+            workload.layer,
+            workload.device,
+            experts=heat,
+            routing=None,
+            includes_routing=True,
+            max_tokens=counts[-1],
+            graph_tokens=GRAPH_TOKENS,
         )
-    gain = _mean_ratio((point.rule_us, point.tuned_us) for point in points)
-    lead = _mean_ratio((point.default_us, point.served_us) for point in points)
-    lines.append(f"Tuning gains {gain:.2f}×. That is {lead:.2f}× the speed of vLLM's default.")
-    if len(sweeps) < len(points):
+        return {"speed": [asdict(span) for span in contest.run(course, counts).experts]}
+
+
+def _sweeps(journal: Journal) -> dict[int, Result]:
+    found = {int(key[-1]): each for key, each in journal.results.items() if key[0] == "sweep"}
+    return dict(sorted(found.items()))
+
+
+def _summary(sweeps: dict[int, Result], race: Result, wanted: int) -> str:
+    row = "{:>6} {:>10} {:>10} {:>6}".format
+    gains = {tokens: each["rule_us"] / each["tuned_us"] for tokens, each in sweeps.items()}
+    lines = [row("tokens", "untuned µs", "tuned µs", "gain")]
+    for tokens, each in sweeps.items():
+        times = (f"{each[name]:.1f}" for name in ("rule_us", "tuned_us"))
+        lines.append(row(tokens, *times, f"{gains[tokens]:.2f}×"))
+    lines.append(f"Tuning gains {statistics.geometric_mean(gains.values()):.2f}×.")
+    if len(sweeps) < wanted:
         lines.append(f"Time ran out after {len(sweeps)} token counts. Raise --seconds for all.")
-    if rejected := sum(len(result.get("rejected", ())) for result in sweeps):
+    if rejected := sum(len(each["rejected"]) for each in sweeps.values()):
         lines.append(f"{rejected} candidates failed or gave a wrong result, and were left out.")
-    if not tuned.ours_faster:
-        lines.append("vLLM's default experts will serve this layer.")
-    for first, last in tuned.vllm_triton_faster if tuned.ours_faster else ():
-        span = f"{first} tokens and more" if last == MOST_TOKENS else f"{first} to {last} tokens"
-        lines.append(f"vLLM's Triton experts will serve {span}.")
+    if "speed" in race:
+        spans = tuple(speed.Span(**span) for span in race["speed"])
+        lines.append(f"Against vLLM's default on this GPU alone: {speed.describe(spans)}.")
+    else:
+        lines.append(f"vLLM was not raced here: {race.get('error') or race.get('skipped')}.")
+    lines.append("The next start races vLLM with these tiles, as that server runs the layer.")
     return "\n".join(lines)

@@ -10,21 +10,31 @@ import torch
 from torch import Tensor
 
 import moe_kernels
-from moe_kernels import Experts, Layer, Routing, accuracy, fp8, reference, shapes, tiles
-from moe_kernels.selftest import WEIGHT_ERROR
+from moe_kernels import (
+    Experts,
+    KernelMismatch,
+    Layer,
+    Routing,
+    accuracy,
+    fp8,
+    reference,
+    selftest,
+    shapes,
+    tiles,
+)
 from moe_plugin.race import timing
+from moe_plugin.race.contest import peer_error, row_errors
 from moe_plugin.race.journal import Result
+from moe_plugin.race.speed import MOST_TOKENS
 
 SKEWS = {"uniform": 0.0, "skewed": 1.0}
 CACHE_MULTIPLE = 40  # the copies of the weights together are this many times the L2 cache
 CPU_CACHE_BYTES = 2**25
 MAX_COPIES = 4
 CALLS = (2, 32)  # in one graph: the fewest and the most
-MARGIN = 0.5
-CHECKED_ROWS, CHECKED_ROUTES = 6, 64
-# A peer rounds at other points than the reference, so a row is held to a share of its length.
-# Two right FP8 layers differ by about 0.07, and a layer that drops one of eight experts by 0.3.
-PEER_ERROR = {"fp8": 0.15, "float": 0.03, "routing": 0.02}
+LEAD = 0.5  # in logits
+CHECKED_ROUTES = 64
+ROUTING_ERROR = 0.02  # of a peer's row of weights, which it may hold in 16 bits
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class Workload:
     device: torch.device
     rehearsal: bool = False
     native: bool = False
+    graph_tokens: int = MOST_TOKENS  # on a GPU, larger batches are timed without a CUDA graph
 
     @property
     def timed(self) -> bool:
@@ -55,7 +66,7 @@ class Workload:
 
     @property
     def dtype(self) -> torch.dtype:
-        return shapes.FLOAT_FORMATS.get(self.layer.format, torch.bfloat16)
+        return self.layer.input_dtype
 
     @cached_property
     def routing(self) -> Routing:
@@ -121,64 +132,73 @@ class Case:
         """Which of the chosen experts this rank holds. It holds the first ones."""
         return self.ids(logits) < self.workload.layer.num_held
 
+    @property
+    def in_graph(self) -> bool:
+        workload = self.workload
+        return workload.timed and not workload.native and self.tokens <= workload.graph_tokens
+
+    def calls(self, run: Run) -> list[timing.Call]:
+        return [partial(run, batch) for batch in self.batches]
+
     def measure(self, run: Run, *, ours: bool) -> Result:
         """Check `run`, time it, and check what the timed calls gave. Raises `KernelMismatch`."""
-        first = partial(run, self.batches[0])
-        workspace, result = timing.workspace_of(first, self.workload.device)
+        workspace, result = timing.workspace_of(self.calls(run)[0], self.workload.device)
         self.check(result, ours=ours)
         microseconds, result = self.time(run)
-        self.check(result, ours=ours)
-        return {"us": microseconds, "workspace_bytes": workspace}
+        error = self.check(result, ours=ours)
+        return {"us": microseconds, "workspace_bytes": workspace, "row_error": error}
 
     def time(self, run: Run) -> tuple[float, Any]:
-        calls = [partial(run, batch) for batch in self.batches]
-        if self.workload.native:
-            return timing.time_on_cpu(calls)
-        return timing.time_calls(calls, self.workload.timed)
+        if self.workload.timed and not self.in_graph:
+            return timing.time_eagerly(self.calls(run), briefly=not self.workload.native)
+        return timing.time_calls(self.calls(run), self.in_graph)
 
-    def check(self, result: Any, *, ours: bool) -> None:
-        """Ours is held to the reference element by element, and a peer row by row."""
-        expected, allowed = self._answer
+    def check(self, result: Any, *, ours: bool) -> float:
+        """Ours is held to the reference element by element, and a peer row by row.
+
+        Returns the worst row's error, as a share of its length.
+        """
         if self.op == "routing":
-            weights, ids = (part[self._rows] for part in result)
-            got, kind = self._spread(weights, ids), "routing"
+            got = self._spread(*(part[self._rows] for part in result))
+            expected, limit = (
+                self._spread(*(part[self._rows] for part in self._routes)),
+                ROUTING_ERROR,
+            )
+            if ours:
+                accuracy.compare(self.op, got, expected, selftest.WEIGHT_ERROR * expected)
         else:
-            got = result[self._rows].float()
-            kind = "fp8" if self.workload.copies[0].quantized else "float"
-        if ours:
-            accuracy.compare(self.op, got, expected, allowed)
-        else:
-            error, length = (got - expected).norm(dim=1), expected.norm(dim=1)
-            accuracy.compare("the rows' errors", error, 0 * length, PEER_ERROR[kind] * length)
+            got, expected = result[self._rows], self._answer.expected
+            limit = peer_error(self.workload.layer)
+            if ours:
+                self._answer.check(self.op, result)
+        error = float(row_errors(got, expected).max())
+        if not (ours or error <= limit):
+            raise KernelMismatch(f"a row's error is {error:.2g} of its length, above {limit}")
+        return error
 
     def _logits(self, inputs: shapes.Inputs) -> Tensor:
         """The chosen experts lead by a margin, so that no rounding or tie rule changes them."""
         count = self.workload.layer.num_experts
         logits = inputs.logits(self.tokens, count, skew=SKEWS[self.draw])
-        shift = torch.full_like(logits, -MARGIN).scatter_(1, self.ids(logits), MARGIN)
+        shift = torch.full_like(logits, -LEAD).scatter_(1, self.ids(logits), LEAD)
         return (logits + shift).to(self.workload.dtype)
 
     @cached_property
     def _rows(self) -> Tensor:
         """Evenly spread, and the row with the most experts here: zeros alone would prove little."""
         busiest = self.local(self.batches[0].logits).sum(1).argmax()
-        count = CHECKED_ROUTES if self.op == "routing" else CHECKED_ROWS
-        spread = torch.linspace(0, self.tokens - 1, count, device=busiest.device)
-        return torch.cat([spread.round().long(), busiest[None]]).unique()
+        count = CHECKED_ROUTES if self.op == "routing" else selftest.SAMPLED_ROWS
+        spread = selftest.spread_rows(self.tokens, busiest.device, count)
+        return torch.cat([spread, busiest[None]]).unique()
 
     @cached_property
-    def _answer(self) -> tuple[Tensor, Tensor]:
-        """The reference on the checked rows, and how far our kernels may be from it."""
-        batch, experts = self.batches[0], self.workload.copies[0]
-        weights, ids = reference.grouped_topk(batch.logits[self._rows], self.workload.routing)
-        if self.op == "routing":
-            expected = self._spread(weights, ids)
-            return expected, WEIGHT_ERROR * expected
-        x = batch.x[self._rows]
-        return (
-            reference.fused_experts(x, weights, ids, experts, out_dtype=torch.float32),
-            accuracy.tolerance(x, weights, ids, experts, x.dtype),
-        )
+    def _routes(self) -> tuple[Tensor, Tensor]:
+        return reference.grouped_topk(self.batches[0].logits, self.workload.routing)
+
+    @cached_property
+    def _answer(self) -> selftest.Answer:
+        x, experts = self.batches[0].x, self.workload.copies[0]
+        return selftest.Answer(x, *self._routes, experts, rows=self._rows, out_dtype=x.dtype)
 
     def _spread(self, weights: Tensor, ids: Tensor) -> Tensor:
         """[rows, experts] weights, in which the order of a row's choices does not show."""
@@ -193,5 +213,5 @@ def cloned(experts: Experts) -> Experts:
 
 
 def weight_bytes(experts: Experts) -> int:
-    parts = (experts.w13, experts.w2, experts.w13_scale, experts.w2_scale)
-    return sum(part.nbytes for part in parts if part is not None)
+    parts = (part for name in ("w13", "w2") for part in experts.weights(name).tensors().values())
+    return sum(part.nbytes for part in parts)

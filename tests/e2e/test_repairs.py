@@ -33,8 +33,8 @@ def greedy_deepseek_v2(folder):
 @pytest.mark.parametrize(
     ("make", "mode", "op"),
     [
-        (mimo_v2, "full", "fused_moe"),
-        (greedy_deepseek_v2, "full", "fused_moe"),
+        (mimo_v2, "force", "fused_moe"),
+        (greedy_deepseek_v2, "force", "fused_moe"),
         (greedy_deepseek_v2, "audit", "grouped_topk"),
     ],
 )

@@ -13,7 +13,7 @@ from tests.support.toy import Toys
 def plugin(monkeypatch, tmp_path):
     if not settings.cpu_host():
         pytest.skip("needs the CPU host: run with MOE_PLUGIN_CPU=1")
-    monkeypatch.setenv("MOE_PLUGIN_MODE", "full")
+    monkeypatch.setenv("MOE_PLUGIN_MODE", "force")
     monkeypatch.setenv("MOE_KERNELS_INTERPRET", "0")
     monkeypatch.setenv("MOE_PLUGIN_TUNING_DIR", str(tmp_path / "tuning"))
     moe_plugin.register()
@@ -32,7 +32,7 @@ def stock(monkeypatch):
 
 @pytest.fixture(params=["full", "audit"])
 def mode(request, monkeypatch):
-    monkeypatch.setenv("MOE_PLUGIN_MODE", request.param)
+    monkeypatch.setenv("MOE_PLUGIN_MODE", request.param.replace("full", "force"))
     return request.param
 
 

@@ -1,14 +1,10 @@
-"""FP8 checkpoints as published, uneven shards, and DeepEP's layouts."""
+"""FP8 checkpoints as published, and uneven shards."""
 
 import pytest
 import torch
 import transformers
 from vllm.model_executor.layers.fused_moe import layer as factory
-from vllm.model_executor.layers.fused_moe import modular_kernel as mk
-from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 
-from moe_kernels import fp8
-from moe_plugin.adapter.layers.experts import PluginBatchedExperts
 from moe_plugin.adapter.layers.splits import SplitError
 from tests.support.checkpoints import edit_weights, make_checkpoint
 from tests.support.quantized import quantize_checkpoint
@@ -98,7 +94,7 @@ def test_shards_of_192_sum_to_the_whole(tmp_path, monkeypatch, scheme):
     for rank in range(4):
         as_rank(monkeypatch, tp_size=4, tp_rank=rank)
         (site,) = load_model(folder)
-        assert site.kernel.block_shape == [64, 64]
+        assert site.layer.beside.experts.block_shape == (64, 64)
         assert reports([site])[0]["verdict"] == "ok"
         total += forward(site)
     assert_matches_transformers(total, rounded)
@@ -129,56 +125,3 @@ def test_impossible_splits_are_refused_before_the_weights(tmp_path, monkeypatch,
     as_rank(monkeypatch, **place)
     with pytest.raises(SplitError, match=message):
         load_model(folder)
-
-
-class LowLatency(BatchedPrepareAndFinalize):
-    """vLLM's batched prepare, then what DeepEP leaves: rubbish past each count, packed scales."""
-
-    packed = False
-
-    def prepare(self, *args, **kwargs):
-        x, scale, meta, *rest = super().prepare(*args, **kwargs)
-        if self.packed:
-            x, scale = fp8.quantize(x, (1, 128), scale=scale, ue8m0=True)
-            scale = fp8.pack_ue8m0(scale)
-        for expert, count in enumerate(meta.expert_num_tokens[: len(x)].tolist()):
-            x.view(torch.uint8)[expert, count:] = 0x7F  # NaN
-            scale[expert, count:] = -1 if self.packed else torch.nan
-        return x, scale, meta, *rest
-
-
-@pytest.mark.parametrize("packed", [False, True], ids=["float32", "ue8m0"])
-def test_low_latency_layout_through_vllms_prepare_and_finalize(tmp_path, monkeypatch, packed):
-    folder, rounded = checkpoint(tmp_path, "fp8_block")
-    total = 0
-    for rank in range(2):
-        as_rank(monkeypatch, use_ep=True, ep_size=2, ep_rank=rank)
-        (site,) = load_model(folder)
-        prepare = LowLatency(32, 8, num_dispatchers=1, rank=rank)
-        prepare.packed = packed
-        experts = PluginBatchedExperts(site.runner.moe_config, site.kernel.quant_config, 32, 1)
-        site.method.moe_kernel = mk.FusedMoEKernel(prepare, experts)
-        with monkeypatch.context() as interpreted:
-            interpreted.setenv("MOE_KERNELS_INTERPRET", "1")
-            total += forward(site)
-    assert_matches_transformers(total, rounded)
-
-
-def test_a_deepep_layer_gets_our_batched_experts_and_is_audited_alone(tmp_path, monkeypatch):
-    from vllm.model_executor.layers.fused_moe.oracle import base
-
-    class Unreachable(BatchedPrepareAndFinalize):
-        def prepare(self, *args, **kwargs):
-            pytest.fail("the audit would wait for the other ranks")
-
-    folder, _ = checkpoint(tmp_path, "fp8_block")
-    backend = "deepep_low_latency"
-    as_rank(monkeypatch, use_ep=True, ep_size=2, ep_rank=1, dp_size=2, all2all_backend=backend)
-    monkeypatch.setattr(base, "maybe_make_prepare_finalize", lambda **_: Unreachable(32, 8, 2, 1))
-    monkeypatch.setattr(
-        "vllm.model_executor.layers.fused_moe.all2all_utils.maybe_roundup_layer_hidden_size",
-        lambda hidden, *_: hidden,
-    )
-    (site,) = load_model(folder)
-    assert isinstance(site.kernel, PluginBatchedExperts)
-    assert reports([site])[0]["verdict"] == "ok"

@@ -8,7 +8,7 @@ from moe_plugin.race.journal import Journal, Unavailable, WorkerError, supervise
 # A worker cannot import a test module, so this becomes a module of its own.
 FRAGILE = """
 import os, time
-from moe_plugin.race.journal import DeviceLost
+from moe_plugin.race.trial import DeviceLost
 
 def lose():
     raise DeviceLost("illegal memory access")

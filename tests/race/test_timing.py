@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_plugin.race import timing
-from moe_plugin.race.journal import DeviceLost
+from moe_plugin.race.trial import DeviceLost
 
 LAUNCH_MS = 0.25
 

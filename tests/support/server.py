@@ -88,6 +88,7 @@ def serve(model, *arguments, extension="tests.support.spy.Spy", **environment):
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
         "MOE_KERNELS_INTERPRET": "0",
+        "MOE_PLUGIN_MODE": "force",  # so that no test depends on the clock
     } | environment
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = FORKS.Process(target=_run_vllm, args=(command, environment, log.name))

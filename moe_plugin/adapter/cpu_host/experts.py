@@ -10,10 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static
 
 from moe_kernels import fp8
 from moe_plugin.adapter.cpu_host.stand_ins import provide
+
+
+class RowScaledCPUExpertsFp8(cpu_moe.CPUExpertsFp8):
+    @staticmethod
+    def _supports_quant_scheme(weights: Any, _inputs: Any) -> bool:
+        return _is_fp8(weights)
 
 
 def install() -> None:
@@ -26,6 +33,14 @@ def install() -> None:
         stock.apply = _apply
         for gate in ("current_device", "activation", "routing_method"):
             setattr(stock, f"_supports_{gate}", staticmethod(lambda *_: True))
+    cpu_moe.CPUExpertsFp8._supports_quant_scheme = staticmethod(
+        lambda weights, _: _is_fp8(weights) and not weights.scale.group_shape.is_per_channel()
+    )
+    # vLLM refuses a scale for each row under its CPU back end's name, and takes it under CUTLASS's.
+    classes_of, cutlass = fp8_oracle.backend_to_kernel_cls, fp8_oracle.Fp8MoeBackend.VLLM_CUTLASS
+    fp8_oracle.backend_to_kernel_cls = lambda backend: (
+        [RowScaledCPUExpertsFp8] if backend == cutlass else classes_of(backend)
+    )
     # Any group size; vLLM's kernel has no 32.
     cpu_moe.CPUExpertsInt4._supports_quant_scheme = staticmethod(
         lambda weights, inputs: inputs is None and weights.dtype == kInt4Static.dtype
@@ -40,6 +55,10 @@ def install() -> None:
         situ_and_mul,
         gelu_quick,
     )
+
+
+def _is_fp8(weights: Any) -> bool:
+    return (weights.dtype, weights.scale.dtype) == (fp8.E4M3, torch.float32)
 
 
 def _apply(
@@ -82,6 +101,8 @@ def _dequantize(
 ) -> Tensor:
     if scale is None:
         return weight
+    if weight.dtype == fp8.E4M3 and (scale.numel() == 1 or scale.shape == (len(weight), 1)):
+        return weight.float() * scale
     if weight.dtype == fp8.E4M3:  # vLLM has spread a per-tensor scale over 128 × 128 blocks
         return fp8.dequantize(weight, scale, block or (128, 128))
     groups = weight.float().unflatten(1, (scale.shape[1], -1))

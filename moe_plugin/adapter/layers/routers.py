@@ -1,11 +1,11 @@
 """vLLM's routers, computed by our op."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.router.base_router import (
     BaseRouter,
@@ -18,11 +18,29 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.platforms import current_platform
 
 import moe_kernels
-from moe_kernels import Routing
+from moe_kernels import Layer, Routing
 from moe_plugin import settings
-from moe_plugin.adapter.layers.device import trial
+from moe_plugin.adapter import seams
+from moe_plugin.adapter.layers import device
+from moe_plugin.race.speed import EVERY_COUNT, Ranges, Speed, our_ranges, within
+from moe_plugin.race.trial import Failed
+
+seams.need(
+    BaseRouter,
+    *("top_k", "global_num_experts", "eplb_state", "masks_padding", "bias_vl"),
+    *("capture_fn", "_routing_replay_out", "register_oot"),
+    "_compute_routing(hidden_states, router_logits, indices_type, input_ids)",
+)
+# These are read with a default, so a new name would silently change the routing.
+seams.need(FusedTopKRouter, "scoring_func", "renormalize")
+_BIASED = ("scoring_func", "renormalize", "routed_scaling_factor", "e_score_correction_bias")
+seams.need(FusedTopKBiasRouter, *_BIASED, "_hash_indices_table", "num_fused_shared_experts")
+seams.need(
+    GroupedTopKRouter, *_BIASED, "num_expert_group", "topk_group", "num_fused_shared_experts"
+)
 
 TRIAL_TOKENS = 64
+_failures: dict[Any, str | None] = {}  # why each kind of routing failed its trial, if it did
 
 
 def routing_of(source: Any, num_experts: int) -> Routing:
@@ -59,33 +77,76 @@ def beyond_routing(router: Any) -> str | None:
     return None
 
 
+def example_routing(routing: Routing) -> Routing:
+    """`routing` with a known bias of the same type, since the real one may be unloaded or wrong."""
+    if (bias := routing.e_score_correction_bias) is None:
+        return routing
+    values = torch.arange(len(bias), device=device.current_device()).sin() / 8
+    return replace(routing, e_score_correction_bias=values.to(bias.dtype))
+
+
 class PluginRouter(BaseRouter):
-    """Routes with `moe_kernels.grouped_topk`, or leaves it to the stock router and knows why."""
+    """Routes with `moe_kernels.grouped_topk`, or leaves it to the stock router and knows why.
+
+    Attributes:
+        ranges: The token counts at which ours routes, if it can route at all.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._corrections: dict[str, Any] = {}
+        self.ranges: Ranges = EVERY_COUNT
         self._left_to_vllm: str | None
         if settings.mode() == "audit":
             self._left_to_vllm = "MOE_PLUGIN_MODE=audit"
         elif isinstance(self, CPURouter):
             self._left_to_vllm = "this is vLLM's own CPU build"
         else:
-            self._left_to_vllm = self._try_op()
+            self._left_to_vllm = device.unsupported() or self._try_op()
 
     @property
     def stock_reason(self) -> str | None:
-        """Why vLLM's code routes; None if ours does."""
+        """Why only vLLM's code can route; None if ours can."""
         return beyond_routing(self) or self._left_to_vllm
 
     def routing(self, num_experts: int) -> Routing:
         routing = routing_of(self, num_experts)
         return replace(routing, **self._corrections) if self._corrections else routing
 
+    def kind(self, num_experts: int) -> Layer:
+        """A layer with this routing and no experts. Routers that route alike give equal ones."""
+        routing = self.routing(num_experts)
+        plain = replace(routing, e_score_correction_bias=None)
+        return Layer(
+            *(num_experts, 0, 0, plain),
+            biased=routing.e_score_correction_bias is not None,
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        )
+
     def correct(self, **fields: Any) -> None:
         """Route with these `Routing` fields from now on, by our op in every mode."""
         self._corrections |= fields
-        self._left_to_vllm = self._try_op()
+        self.ranges = EVERY_COUNT
+        # vLLM's own CPU build is left alone unless it has to be repaired.
+        reason = None if current_platform.is_cpu() else device.unsupported()
+        self._left_to_vllm = reason or self._try_op()
+
+    def settle(self, timed: Speed, refusal: str | None) -> None:
+        """Take the result that the ranks agreed on. A repaired router stays ours."""
+        if not self._corrections:
+            self.ranges = our_ranges(timed) if timed else EVERY_COUNT
+            self._left_to_vllm = refusal
+
+    def padding(self, tokens: int) -> Tensor | None:
+        return get_moe_padding_mask(tokens) if self.masks_padding else None
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, num_experts = logits.shape
+        routing = self.routing(num_experts)
+        return moe_kernels.grouped_topk(logits, routing, padding=self.padding(tokens))
+
+    def route_as_vllm(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return super()._compute_routing(x, logits, None)
 
     def _compute_routing(
         self,
@@ -95,17 +156,14 @@ class PluginRouter(BaseRouter):
         *,
         input_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if self.stock_reason is not None:
-            return super()._compute_routing(
-                hidden_states, router_logits, indices_type, input_ids=input_ids
-            )
-        tokens, num_experts = router_logits.shape
-        padding = get_moe_padding_mask(tokens) if self.masks_padding else None
-        return moe_kernels.grouped_topk(router_logits, self.routing(num_experts), padding=padding)
+        if self.stock_reason is None and within(self.ranges, len(router_logits)):
+            return self.route(router_logits)
+        return super()._compute_routing(
+            hidden_states, router_logits, indices_type, input_ids=input_ids
+        )
 
     def _try_op(self) -> str | None:
-        if not (current_platform.is_cuda() or current_platform.is_cpu()):
-            return "our kernels are for NVIDIA GPUs"
+        """Compile our kernel for this routing and compare it with the reference. Why it failed."""
         if reason := beyond_routing(self):
             return reason
         num_experts, dtype = self.global_num_experts, torch.get_default_dtype()
@@ -113,39 +171,26 @@ class PluginRouter(BaseRouter):
             num_experts -= config.parallel_config.eplb_config.num_redundant_experts
         if num_experts > moe_kernels.MAX_EXPERTS or self.top_k > moe_kernels.MAX_TOP_K:
             return f"top-{self.top_k} of {num_experts} experts is more than our kernel takes"
-        return _try_routing(RoutingKind.of(self.routing(num_experts)), num_experts, dtype)
-
-
-class RoutingKind(tuple[tuple[str, Any], ...]):
-    """A `Routing` with only the dtype of its bias, so that layers which route alike are equal."""
-
-    @classmethod
-    def of(cls, routing: Routing) -> "RoutingKind":
+        routing, kind = self.routing(num_experts), self.kind(num_experts)
         bias = routing.e_score_correction_bias
-        dtype = None if bias is None else bias.dtype
-        return cls((vars(routing) | {"e_score_correction_bias": dtype}).items())
+        key = (kind, dtype, None if bias is None else bias.dtype, device.implementation())
 
-    def example(self, num_experts: int, device: torch.device) -> Routing:
-        fields = dict(self)
-        if dtype := fields["e_score_correction_bias"]:
-            bias = torch.arange(num_experts, device=device).sin() / 8
-            fields["e_score_correction_bias"] = bias.to(dtype)
-        return Routing(**fields)
+        def verify() -> None:
+            for logits_dtype in {dtype, torch.float32}:  # a gate may give either
+                moe_kernels.verify_routing(
+                    example_routing(routing),
+                    num_experts=num_experts,
+                    logits_dtype=logits_dtype,
+                    device=device.current_device(),
+                    max_tokens=TRIAL_TOKENS,
+                )
 
-
-@functools.cache
-def _try_routing(kind: RoutingKind, num_experts: int, dtype: torch.dtype) -> str | None:
-    def verify(device: torch.device) -> None:
-        for logits_dtype in {dtype, torch.float32}:  # a gate may give either
-            moe_kernels.verify_routing(
-                kind.example(num_experts, device),
-                num_experts=num_experts,
-                logits_dtype=logits_dtype,
-                device=device,
-                max_tokens=TRIAL_TOKENS,
-            )
-
-    return trial("routing kernel", verify)
+        if key not in _failures:
+            try:
+                _failures[key] = device.trial("routing kernel", kind.facts(), verify)
+            except Failed as failure:
+                _failures[key] = str(failure)
+        return _failures[key]
 
 
 class PluginGroupedTopKRouter(PluginRouter, GroupedTopKRouter):

@@ -1,18 +1,26 @@
-"""The runner: from logits to output in one op, where nothing needs to see the ids in between."""
+"""The runner: from logits to output in one op, where nothing needs to change the ids in between."""
 
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
-    MoEPrepareAndFinalizeNoDPEPModular,
-)
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 
 import moe_kernels
-from moe_plugin.adapter.layers.experts import PluginExperts
+from moe_plugin.adapter import seams
+from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.adapter.layers.routers import PluginRouter
+from moe_plugin.adapter.layers.settle import settle
+
+seams.need(
+    MoERunner,
+    *("router", "routed_experts", "gate", "routed_input_transform", "routed_scaling_factor"),
+    *("_shared_experts", "shared_experts", "is_monolithic", "process_weights_after_loading()"),
+    "_maybe_apply_shared_experts(shared_experts_input, order)",
+    "_apply_quant_method(hidden_states, router_logits, shared_experts_input, input_ids, "
+    "shared_experts_overlapping, hidden_states_scale)",
+)
 
 
 class PluginMoERunner(MoERunner):
@@ -26,21 +34,31 @@ class PluginMoERunner(MoERunner):
         super().__init__(*args, **kwargs)
         if self.routed_scaling_factor is None:  # type: ignore[has-type]
             self.routed_scaling_factor = 1.0  # null in config.json
+        self._vllm_config = get_current_vllm_config()
 
-    def fuses_routing(self, tokens: int) -> bool:
-        router, kernel = self.router, self._quant_method.moe_kernel
+    def process_weights_after_loading(self) -> None:
+        super().process_weights_after_loading()
+        settle(self, self._vllm_config)
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether our experts may also do this layer's routing."""
+        router = self.router
         return (
             isinstance(router, PluginRouter)
             and router.stock_reason is None
             and router.eplb_state is None
-            and router.capture_fn is None
             and router._routing_replay_out is None
-            and kernel is not None
-            and isinstance(kernel.fused_experts, PluginExperts)
-            and kernel.fused_experts.computes(tokens)
-            and isinstance(kernel.prepare_finalize, MoEPrepareAndFinalizeNoDPEPModular)
-            and not self.moe_config.moe_parallel_config.use_all2all_kernels
         )
+
+    def route_and_compute(self, beside: Beside, x: Tensor, logits: Tensor) -> Tensor:
+        router, (tokens, num_experts) = self.router, logits.shape
+        if router.capture_fn is not None:
+            weights, ids = router.route(logits)
+            router.capture_fn(ids)
+            return moe_kernels.fused_experts(x, weights, ids, beside.experts)
+        routing, padding = router.routing(num_experts), router.padding(tokens)
+        return moe_kernels.fused_moe(x, logits, routing, beside.experts, padding=padding)
 
     def _apply_quant_method(
         self,
@@ -51,7 +69,8 @@ class PluginMoERunner(MoERunner):
         shared_experts_overlapping: bool = False,
         hidden_states_scale: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor]:
-        if not self.fuses_routing(len(hidden_states)):
+        beside = getattr(self.routed_experts, "beside", None)
+        if not (beside and beside.alone and beside.serves(len(hidden_states)) and self.can_fuse):
             return super()._apply_quant_method(
                 hidden_states,
                 router_logits,
@@ -62,15 +81,7 @@ class PluginMoERunner(MoERunner):
             )
 
         self._maybe_apply_shared_experts(shared_experts_input, SharedExpertsOrder.NO_OVERLAP)
-        layer, (tokens, num_experts) = self.routed_experts, router_logits.shape
-        kernel = self._quant_method.moe_kernel.fused_experts
-        routed = moe_kernels.fused_moe(
-            hidden_states,
-            router_logits,
-            self.router.routing(num_experts),
-            kernel.weights(layer.w13_weight, layer.w2_weight, layer.expert_map),
-            padding=get_moe_padding_mask(tokens) if self.router.masks_padding else None,
-        )
+        routed = self.route_and_compute(beside, hidden_states, router_logits)
         if self._shared_experts is None:
             return None, routed
         if shared_experts_overlapping:

@@ -1,7 +1,6 @@
 """Splitting experts over ranks: finer blocks for uneven shards, and refusing what cannot work."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backend
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
+from moe_kernels.formats.e4m3 import refined_block
 from moe_plugin.adapter.layers.formats import block_shape
 
 FINEST_BLOCK = 32
@@ -43,12 +43,12 @@ def refine_blocks(method: Any, moe: Any) -> None:
     block, shard = block_shape(method), moe.intermediate_size_per_partition
     if block is None or not any(shard % size for size in block):
         return
-    side = math.gcd(*block, shard, moe.hidden_dim)
-    if side < FINEST_BLOCK:
+    if (refined := refined_block(block, moe.hidden_dim, shard)) is None:
         raise _bad_shard(moe, FINEST_BLOCK, f"does not split into FP8 blocks of {FINEST_BLOCK}")
+    side = refined[0]
     method.weight_block_size = [side, side]
     method.weight_scale_refine = (block[0] // side, block[1] // side)  # read by vLLM's loader
-    # vLLM chose its kernel for the checkpoint's blocks. Should ours not serve, it must fit these.
+    # vLLM chose its kernel for the checkpoint's blocks. It has to fit these.
     weight_key = quant_utils.create_fp8_quant_key(True, quant_utils.GroupShape(side, side))
     method.fp8_backend, method.experts_cls = select_fp8_moe_backend(
         moe, weight_key, quant_utils.kFp8Dynamic128Sym

@@ -1,0 +1,12 @@
+"""Weights in bfloat16, float16 or float32."""
+
+from typing import Any
+
+from moe_plugin.adapter.layers import formats
+from moe_plugin.adapter.layers.readers.layouts import row_order
+
+METHODS = (formats.UNQUANTIZED_METHOD,)
+
+
+def read(layer: Any, kernel: Any) -> dict[str, Any]:
+    return {**row_order(kernel), "w13": layer.w13_weight, "w2": layer.w2_weight}
