@@ -1,13 +1,14 @@
 """Measuring one side, and keeping the result so that an interruption does not lose it."""
 
 import json
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
 from typing import Any
+
+from moe_plugin.files import write_json
 
 from .endpoint import Endpoint
 from .fingerprint import digest
@@ -46,7 +47,7 @@ def measure_half(
         results = measure(endpoint)
         now = datetime.now().astimezone().isoformat(" ", "seconds")
         half = Half(server, now, monotonic() - started, results)
-        _save(path, {"key": key, "half": asdict(half)})
+        write_json(path, {"key": key, "half": asdict(half)})
     say(f"{side.name}: took {half.seconds:.0f} s; saved in {path}")
     return half
 
@@ -60,10 +61,3 @@ def _load(path: Path, key: dict[str, Any]) -> Half | None:
     except (ValueError, KeyError, TypeError):
         say(f"{path} is damaged, so this half runs again")
         return None
-
-
-def _save(path: Path, content: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_text(json.dumps(content, indent=1))
-        draft.replace(path)

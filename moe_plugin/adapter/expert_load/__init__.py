@@ -1,24 +1,34 @@
 """Counting the tokens that each expert gets, in vLLM's workers (`MOE_PLUGIN_LOAD=1`)."""
 
+import functools
 from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from moe_plugin import settings
+from moe_plugin.adapter import seams
+
+seams.need(WorkerWrapperBase, "init_device()")
 
 
 def install() -> None:
     WorkerBase.moe_plugin_load = _report
     if not settings.count_load():
         return
-    # Imported only now, so that a server which does not count needs none of these parts of vLLM.
-    from moe_plugin.adapter.expert_load.worker import Counting
-
     init_device = WorkerWrapperBase.init_device
 
+    @functools.wraps(init_device)
     def init_device_and_count(wrapper: Any) -> None:
         init_device(wrapper)
-        wrapper.worker.moe_plugin_counting = Counting(wrapper.worker)
+        worker = wrapper.worker
+        # A server that does not count needs none of these parts of vLLM.
+        with seams.checked():
+            from moe_plugin.adapter.expert_load.worker import Counting
+
+            seams.need(type(worker), "compile_or_warm_up_model()", "get_draft_model()")
+            runner = type(worker.model_runner)
+            seams.need(runner, "prepare_inputs", "execute_model", "max_num_tokens")
+        worker.moe_plugin_counting = Counting(worker)
 
     WorkerWrapperBase.init_device = init_device_and_count
 

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-from vllm.forward_context import ForwardContext
+from vllm.forward_context import DPMetadata, ForwardContext
+
+from moe_plugin.adapter import seams
+
+seams.need(ForwardContext, "dp_metadata", "batch_descriptor")
+seams.need(DPMetadata, "local_sizes")
 
 
 @dataclass(frozen=True)
