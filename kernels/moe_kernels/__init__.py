@@ -2,10 +2,17 @@
 
 from moe_kernels import formats, fp8, interpreter, reference, tiles
 from moe_kernels.accuracy import KernelMismatch
+from moe_kernels.backend import runs_triton
 from moe_kernels.checks import check_scales
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K, Experts, Routing
 from moe_kernels.layer import Layer
-from moe_kernels.ops import batched_experts, fused_experts, fused_moe, grouped_topk, runs_triton
+from moe_kernels.ops import (
+    batched_experts,
+    fused_experts,
+    fused_moe,
+    fused_moe_with_ids,
+    grouped_topk,
+)
 from moe_kernels.selftest import verify, verify_batched, verify_routing
 
 __all__ = [
@@ -21,6 +28,7 @@ __all__ = [
     "fp8",
     "fused_experts",
     "fused_moe",
+    "fused_moe_with_ids",
     "grouped_topk",
     "interpreter",
     "reference",

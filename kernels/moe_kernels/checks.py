@@ -127,7 +127,7 @@ def check_fused_experts(
     expect.tensor("weights", weights, FLOATS, ids.shape, x.device)
     if ids.shape[1] == 0:
         raise ValueError(f"ids has shape {list(ids.shape)}; it needs at least one column")
-    _check_apart(out, weights=weights, ids=ids, x_scale=x_scale, **vars(experts))
+    check_apart(out, weights=weights, ids=ids, x_scale=x_scale, **vars(experts))
 
 
 def check_batched_experts(
@@ -140,7 +140,7 @@ def check_batched_experts(
     shape = (experts.num_local, "capacity", experts.hidden)
     _check_input_and_output(x, shape, experts, x_scale, out)
     expect.tensor("counts", counts, INDICES, (experts.num_local,), x.device)
-    _check_apart(out, counts=counts, x_scale=x_scale, **vars(experts))
+    check_apart(out, counts=counts, x_scale=x_scale, **vars(experts))
 
 
 def basic(experts: Experts) -> bool:
@@ -270,7 +270,7 @@ def _check_input_and_output(
         reach += (size - 1) * step
 
 
-def _check_apart(out: Tensor, **inputs: Any) -> None:
+def check_apart(out: Tensor, **inputs: Any) -> None:
     """Only `x` is read to its end before `out` is written."""
     for name, tensor in inputs.items():
         if isinstance(tensor, Tensor) and overlap(out, tensor):

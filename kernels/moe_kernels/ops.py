@@ -5,17 +5,17 @@ so a compiled graph is as safe as an eager call.
 """
 
 import dataclasses
-import functools
-import importlib
-import os
+import itertools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moe_kernels import checks
+from moe_kernels.backend import backend_of, interpreting, runs_triton
 from moe_kernels.config import Experts, Routing
 
 
@@ -28,6 +28,8 @@ def grouped_topk(
     id and NaN ranks as −inf, so a token's ids are always distinct and in range. A score that is not
     finite weighs nothing. Rows where the bool [tokens] `padding` is true get id −1 and weight 0.
     """
+    if _needs_no_dispatch((logits, padding), routing):
+        return backend_of(logits).grouped_topk(logits, routing, padding=padding)
     return torch.ops.moe_plugin.grouped_topk(logits, padding, *routing_arguments(routing))
 
 
@@ -48,6 +50,8 @@ def fused_experts(
     `out` may be `x`.
     """
     out = checks.output_for(x, out, out_dtype)
+    if _needs_no_dispatch((x, x_scale, weights, ids, out), experts):
+        return backend_of(x).fused_experts(x, weights, ids, experts, x_scale=x_scale, out=out)
     torch.ops.moe_plugin.fused_experts(out, x, x_scale, weights, ids, *experts_arguments(experts))
     return out
 
@@ -56,9 +60,23 @@ def fused_moe(
     x: Tensor, logits: Tensor, routing: Routing, experts: Experts, *, padding: Tensor | None = None
 ) -> Tensor:
     """`grouped_topk` then `fused_experts`, in the fewest launches."""
+    if _needs_no_dispatch((x, logits, padding), routing, experts):
+        return backend_of(x).fused_moe(x, logits, routing, experts, padding=padding)
     return torch.ops.moe_plugin.fused_moe(
         x, logits, padding, *routing_arguments(routing), *experts_arguments(experts)
     )
+
+
+def fused_moe_with_ids(
+    x: Tensor, logits: Tensor, routing: Routing, experts: Experts, *, padding: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`fused_moe`, and the ids that it chose. On a CPU they cost nothing more."""
+    if _needs_no_dispatch((x, logits, padding), routing, experts):
+        native: Any = backend_of(x)
+        return native.fused_moe_with_ids(x, logits, routing, experts, padding=padding)
+    weights, ids = grouped_topk(logits, routing, padding=padding)
+    checks.check_fused_moe(x, logits, routing, experts, padding)
+    return fused_experts(x, weights, ids, experts), ids
 
 
 def batched_experts(
@@ -108,20 +126,30 @@ def experts_arguments(experts: Experts) -> list[Any]:
     return [getattr(experts, name) for name in _EXPERTS_FIELDS]
 
 
-def runs_triton(device: torch.device) -> bool:
-    """Whether tensors on `device` go through the Triton kernels, and not the native CPU ones."""
-    if device.type == "cuda":
-        return True
-    interpret = os.environ.get("MOE_KERNELS_INTERPRET") or "0"
-    if interpret not in ("0", "1"):
-        raise ValueError(f"MOE_KERNELS_INTERPRET is {interpret!r}; it needs to be 0 or 1")
-    return interpret == "1"
+_PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, tuple, torch.dtype}
+_PLAIN_CALLS: set[tuple[type, ...]] = set()
 
 
-def _backend(tensor: Tensor) -> ModuleType:
-    # As late as possible: Triton reads TRITON_INTERPRET when a kernel is defined.
-    return _import(
-        "moe_kernels.gpu.layer" if runs_triton(tensor.device) else "moe_kernels.cpu.layer"
+def _needs_no_dispatch(tensors: tuple[Tensor | None, ...], *descriptions: Any) -> bool:
+    """Whether a call is eager inference on plain CPU tensors, with nothing that would record it.
+
+    Then torch's dispatcher would only pass it on, and take a fifth of a small layer's time to.
+    """
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    types = tuple(map(type, itertools.chain(tensors, *[vars(d).values() for d in descriptions])))
+    if types not in _PLAIN_CALLS:
+        checks.check_field_types(*descriptions)
+        if not _PLAIN.issuperset(types):
+            return False
+        _PLAIN_CALLS.add(types)
+    first = tensors[0]
+    return (
+        first is not None
+        and first.is_cpu
+        and not (is_in_torch_dispatch_mode() or has_torch_function_unary(first))
+        and not (torch.autograd.profiler._is_profiler_enabled or torch.jit.is_tracing())
+        and not interpreting()
     )
 
 
@@ -136,11 +164,8 @@ def _experts(x: Tensor, *fields: Any) -> Experts:
     return experts
 
 
-_import = functools.cache(importlib.import_module)
-
-
 def _grouped_topk(logits: Tensor, padding: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
-    return _backend(logits).grouped_topk(logits, Routing(*fields), padding=padding)
+    return backend_of(logits).grouped_topk(logits, Routing(*fields), padding=padding)
 
 
 def _fake_grouped_topk(
@@ -153,19 +178,19 @@ def _fake_grouped_topk(
 def _fused_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, weights: Tensor, ids: Tensor, *fields: Any
 ) -> None:
-    _backend(x).fused_experts(x, weights, ids, _experts(x, *fields), x_scale=x_scale, out=out)
+    backend_of(x).fused_experts(x, weights, ids, _experts(x, *fields), x_scale=x_scale, out=out)
 
 
 def _fused_moe(x: Tensor, logits: Tensor, padding: Tensor | None, *fields: Any) -> Tensor:
     split = len(_ROUTING_FIELDS)
     routing, experts = Routing(*fields[:split]), _experts(x, *fields[split:])
-    return _backend(x).fused_moe(x, logits, routing, experts, padding=padding)
+    return backend_of(x).fused_moe(x, logits, routing, experts, padding=padding)
 
 
 def _batched_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, counts: Tensor, *fields: Any
 ) -> None:
-    _backend(x).batched_experts(x, counts, _experts(x, *fields), x_scale=x_scale, out=out)
+    backend_of(x).batched_experts(x, counts, _experts(x, *fields), x_scale=x_scale, out=out)
 
 
 _LIBRARY = torch.library.Library("moe_plugin", "FRAGMENT")

@@ -23,7 +23,7 @@ def grouped_topk(
 ) -> tuple[Tensor, Tensor]:
     checks.check_field_types(routing)
     checks.check_routing(logits, routing, padding)
-    scores = _score(logits.float().contiguous(), routing.scoring_func)
+    scores = score(logits.float().contiguous(), routing.scoring_func)
     bias = routing.e_score_correction_bias
     keys = _nan_last(scores if bias is None else scores + bias.float())
 
@@ -191,7 +191,7 @@ def _mlp(inputs: Tensor, factors: Tensor, experts: Experts, expert: int) -> Tens
     return torch.cat(outputs)
 
 
-def _score(logits: Tensor, scoring_func: str) -> Tensor:
+def score(logits: Tensor, scoring_func: str) -> Tensor:
     if scoring_func == "softmax":
         return logits.softmax(1)
     # In float32 torch's vector and scalar code differ in the last bit, which would break ties.

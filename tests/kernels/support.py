@@ -46,7 +46,7 @@ def make_case(tokens, weight_format="fp8_block", shape=SMALL, *, dtype=None, see
         inputs.routing(shape),
         inputs.experts(replace(shape, format=weight_format), **options),
     )
-    dtype = dtype or shapes.FLOAT_FORMATS.get(weight_format, torch.bfloat16)
+    dtype = dtype or Layer.of(experts, routing).input_dtype
     x = inputs.normal(tokens, shape.hidden, dtype=dtype)
     logits = inputs.decisive(inputs.logits(tokens, shape.num_experts), routing)
     return Case(x, logits, routing, experts, *reference.grouped_topk(logits, routing))

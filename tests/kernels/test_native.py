@@ -6,28 +6,48 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from llvmlite import binding, ir
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from moe_kernels import Experts, Layer, Routing, fp8, fused_experts, fused_moe, shapes
-from moe_kernels.cpu import layer, linear, threads, tile, vectors
+from moe_kernels import (
+    Experts,
+    Layer,
+    Routing,
+    fp8,
+    fused_experts,
+    fused_moe,
+    fused_moe_with_ids,
+    shapes,
+)
+from moe_kernels.cpu import layer, linear, mlp, threads, tile, vectors
+from moe_kernels.formats import PACKED
 from tests.kernels.support import make_case
+from tests.kernels.test_features import FEATURES
 
 pytestmark = [pytest.mark.backends("native"), pytest.mark.usefixtures("poisoned")]
 AWKWARD = Layer(3, 2200, 648, Routing(2))  # past one panel and one item, with partial groups
-FORMATS = ("fp8_block", "fp8_channel", "bf16", "fp16")
+FORMATS = ("fp8_block", "fp8_channel", "bf16", "fp16", "int4_g128_zp", "mxfp4", "nvfp4")
 
 
 def moe(case, rows=slice(None)):
     return fused_moe(case.x[rows], case.logits[rows], case.routing, case.experts)
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
-@pytest.mark.parametrize("shape", [AWKWARD, replace(AWKWARD, hidden=2304, intermediate=640)])
+@pytest.mark.parametrize(
+    ("weight_format", "shape"),
+    [
+        *((name, AWKWARD) for name in FORMATS if name not in PACKED),
+        *((name, replace(AWKWARD, hidden=2304, intermediate=640)) for name in FORMATS),
+        ("mxfp4", replace(AWKWARD, hidden=2208, intermediate=672, **FEATURES["gpt-oss"])),
+        ("fp8_block", replace(AWKWARD, hidden=2304, **FEATURES["no gate"])),
+    ],
+)
 def test_bits_depend_neither_on_the_threads_nor_on_the_batch(weight_format, shape, monkeypatch):
     case = make_case(330, weight_format, shape)
     whole = moe(case)
@@ -90,11 +110,19 @@ def fenced(source):
     return memory[size - source.nbytes : size].view(source.dtype).view(source.shape).copy_(source)
 
 
-@pytest.mark.parametrize("weight_format", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize(("hidden", "intermediate"), [(131, 5), (128, 128)])
+@pytest.mark.parametrize(
+    ("weight_format", "hidden", "intermediate"),
+    [
+        *((name, 131, 5) for name in FORMATS if name not in PACKED),
+        *((name, 128, 128) for name in FORMATS),
+        *((name, 96, 32) for name in ("mxfp4", "nvfp4")),
+    ],
+)
 def test_nothing_past_a_tensor_is_touched(weight_format, tokens, hidden, intermediate):
-    case = make_case(tokens, weight_format, Layer(4, hidden, intermediate, Routing(4)))
+    case = make_case(
+        tokens, weight_format, Layer(4, hidden, intermediate, Routing(4), expert_biases=True)
+    )
     case.ids[:] = torch.tensor([2**31 - 1, 0, 1, 3])  # of which only 1 is held, as the last expert
     expert_map = torch.tensor([2**40, 3, -5, 4])
     fields = vars(replace(case.experts, expert_map=expert_map))
@@ -125,7 +153,7 @@ def test_without_avx512():
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("dtype", [fp8.E4M3, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("weight_format", FORMATS[1:])
 @pytest.mark.parametrize(
     ("triple", "features", "instruction"),
     [
@@ -133,18 +161,23 @@ def test_without_avx512():
         ("x86_64-unknown-linux-gnu", "+avx2,+fma,+f16c", r"vfmadd\d+ps\t.*ymm"),
     ],
 )
-def test_the_product_is_vectorized_on_other_cpus(dtype, triple, features, instruction):
-    kernel, module = vectors.kernel_for(dtype, 128, features), ir.Module()
-    kind = ir.FunctionType(vectors.I64, [vectors.I64] * len(tile.Tile._fields))
+def test_the_product_is_vectorized_on_other_cpus(weight_format, triple, features, instruction):
+    experts = make_case(1, weight_format).experts
+    kernel, module = mlp.kernel_of(experts, features), ir.Module()
+    kind = ir.FunctionType(
+        ir.VoidType(), [vectors.I64] * len(tile.Tile._fields + tile.Grid._fields)
+    )
     function = ir.Function(module, kind, "product")
     builder = ir.IRBuilder(function.append_basic_block())
-    variant = tile.Variant(4, 3, decoded=False, streaming=True)
-    builder.ret(tile.emit_tile(variant, vectors.Vectors(builder, kernel), *function.args))
+    variant = tile.Variant(4, 3, streaming=True)
+    tile.emit_tile(variant, vectors.Vectors(builder, kernel), *function.args)
+    builder.ret_void()
     binding.initialize_all_targets(), binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(features=features)
     assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
     assert len(re.findall(instruction, assembly)) >= 4 * (1 + 2 + 3)
     assert not re.search(r"\t(bl|callq)\t", assembly)  # no conversion is left to a library
+    assert not re.search(r"\t(vpinsrb|ld1\t\{ v\d+\.b)", assembly)  # no table is read byte by byte
 
 
 def test_the_cache_keeps_formats_apart_and_may_be_damaged(tmp_path):
@@ -163,3 +196,34 @@ def test_the_cache_keeps_formats_apart_and_may_be_damaged(tmp_path):
     run("bf16")
     run("fp16")
     run("bf16", "fp16", may_compile=False)
+
+
+@torch.inference_mode()
+def test_a_remembered_plan_reads_new_tensors_and_still_checks_them():
+    for seed in range(2):
+        case = make_case(3, seed=seed)
+        got, ids = fused_moe_with_ids(case.x, case.logits, case.routing, case.experts)
+        case.check(got)
+        assert torch.equal(ids, case.ids)
+        assert torch.equal(case.run(), got)
+    with pytest.raises(ValueError, match=r"^top_k is 3\.0"):
+        fused_moe(case.x, case.logits, replace(case.routing, top_k=3.0), case.experts)
+    with pytest.raises(ValueError, match=r"^w2 is on meta"):
+        moe(replace(case, experts=replace(case.experts, w2=case.experts.w2.to("meta"))))
+    memory = torch.zeros(3 * 256 + 9)
+    for start, outcome in (
+        (3 * 256, nullcontext()),
+        (0, pytest.raises(ValueError, match="overlaps")),
+    ):
+        case.weights = memory[start : start + 9].view(3, 3).copy_(case.weights)
+        with outcome:
+            case.run(out=memory[:-9].view(3, 256))
+
+
+@torch.inference_mode()
+def test_whatever_records_ops_sees_ours():
+    case = make_case(1)
+    with torch.profiler.profile() as profile:
+        moe(case)
+    assert "moe_plugin::fused_moe" in {event.name for event in profile.events()}
+    assert "moe_plugin.fused_moe" in make_fx(lambda x: moe(replace(case, x=x)))(case.x).code

@@ -87,7 +87,7 @@ def test_launchers_never_read_a_value(tokens, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None)
     for name in ("deepseek-v3-ep8", "qwen3-30b-a3b"):
         call(*layer_of(SHAPES[name]), tokens, everything=True)
-    assert ops._backend(torch.empty(0, device=DEVICE)) is layer
+    assert ops.backend_of(torch.empty(0, device=DEVICE)) is layer
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -21,7 +21,7 @@ TYPES = {"dtype": torch.bfloat16, "logits_dtype": torch.bfloat16}
 
 
 def spoil(monkeypatch, name, change):
-    layer = ops._backend(torch.empty(0, device=DEVICE))
+    layer = ops.backend_of(torch.empty(0, device=DEVICE))
     stock = getattr(layer, name)
 
     def spoiled(*args, **options):

@@ -1,6 +1,7 @@
 """Rows of float32: reading, rounding, activating and writing them. LLVM vectorizes these loops."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,18 @@ from moe_kernels.cpu.native import bits_of, float_of, from_half, native, pointer
 
 TYPE_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 BF16, FP16, FP32 = TYPE_CODES.values()
-SILU, GELU = ACTIVATIONS.index("silu"), ACTIVATIONS.index("gelu")
+SILU, GELU, GELU_TANH, RELU2, SWIGLU_STEP = map(
+    ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_step")
+)
+# The numbers are the bits of float32 values. A limit or a cap is infinite if there is none.
+ACTIVATION = np.dtype(
+    [(name, np.int64) for name in ("kind", "limit", "alpha", "beta", "gate_cap", "up_cap")]
+)
 
 E4M3_MAX, MIN_AMAX = float32(fp8.E4M3_MAX), float32(fp8.MIN_AMAX)
 E4M3_STEP = float32(1 / fp8.E4M3_MAX)
 FP16_STEP = float32(1 / reference.FP16_HEADROOM)
-ONE = float32(1)
+ONE, _INFINITY = float32(1), float32(np.inf)
 _EXPONENT, _MAGNITUDE = int32(0x7F800000), int32(0x7FFFFFFF)
 _SMALLEST_E4M3_NORMAL = int32(float32(2**-6).view(int32))
 
@@ -60,6 +67,18 @@ def fill_row(address: int, value: float, count: int) -> None:
 def add_row(source: int, weight: float32, target: int, count: int) -> None:
     for i in range(count):
         pointer(target, float32)[i] += weight * pointer(source, float32)[i]
+
+
+@native
+def scale_row(address: int, factor: float32, count: int) -> None:
+    for i in range(count):
+        pointer(address, float32)[i] *= factor
+
+
+@native
+def multiply_rows(source: int, target: int, count: int) -> None:
+    for i in range(count):
+        pointer(target, float32)[i] *= pointer(source, float32)[i]
 
 
 @native(fastmath={"reassoc", "contract"})
@@ -111,22 +130,53 @@ def round_to_e4m3(address: int, count: int, static_scale: int, ue8m0: bool) -> f
 
 
 @native
-def activate(gate_row: int, up_row: int, count: int, activation: int, limit: float32) -> None:
-    """Into the gate's row. `limit` is infinite if there is none."""
+def activate(gate_row: int, up_row: int, count: int, activation: Any) -> None:
+    """Into the gate's row. `activation` is an `ACTIVATION`. `reference.activate`."""
     gates, ups = pointer(gate_row, float32), pointer(up_row, float32)
-    for i in range(count):
-        gates[i], ups[i] = _clamp(gates[i], float32(-np.inf), limit), _clamp(ups[i], -limit, limit)
-    if activation == SILU:
+    kind, limit = activation.kind, float_of(activation.limit)
+    if limit < _INFINITY:
+        gate_limit = _INFINITY if kind == SWIGLU_STEP else limit
         for i in range(count):
-            gates[i] = gates[i] / (ONE + _exp(-gates[i])) * ups[i]
-    elif activation == GELU:
+            gates[i] = _clamp(gates[i], -_INFINITY, gate_limit)
+            ups[i] = _clamp(ups[i], -limit, limit)
+    if kind == SILU:
+        alpha, beta = float_of(activation.alpha), float_of(activation.beta)
+        for i in range(count):
+            gates[i] = gates[i] / (ONE + _exp(-alpha * gates[i])) * (ups[i] + beta)
+    elif kind == GELU:
         for i in range(count):
             gates[i] = gates[i] * (0.5 + 0.5 * math.erf(gates[i] * 0.5**0.5)) * ups[i]
-    else:  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+    elif kind == GELU_TANH:  # (1 + tanh(z)) / 2 is the sigmoid of 2z
         for i in range(count):
             gate = gates[i]
             twice = float32(1.5957691216057308) * gate * (ONE + float32(0.044715) * gate * gate)
             gates[i] = gate / (ONE + _exp(-twice)) * ups[i]
+    elif kind == RELU2:
+        for i in range(count):
+            gate = _clamp(gates[i], float32(0), _INFINITY)
+            gates[i] = gate * gate * ups[i]
+    elif kind == SWIGLU_STEP:
+        for i in range(count):
+            gates[i] = _clamp(gates[i] / (ONE + _exp(-gates[i])), -_INFINITY, limit) * ups[i]
+    else:
+        _cap_softly(up_row, float_of(activation.up_cap), count)
+        for i in range(count):
+            ups[i] /= ONE + _exp(-gates[i])
+        _cap_softly(gate_row, float_of(activation.gate_cap), count)
+        multiply_rows(up_row, gate_row, count)
+
+
+@native
+def _cap_softly(address: int, cap: float32, count: int) -> None:
+    """`cap * tanh(value / cap)`. Near zero a series stands in, since the exponential cancels."""
+    values = pointer(address, float32)
+    for i in range(count if cap < _INFINITY else 0):
+        ratio = values[i] / cap
+        square = ratio * ratio
+        series = float32(2 / 15) + square * (float32(-17 / 315) + square * float32(62 / 2835))
+        near = values[i] * (ONE + square * (float32(-1 / 3) + square * series))
+        far = cap - (cap + cap) / (ONE + _exp(ratio + ratio))
+        values[i] = near if square < float32(1 / 16) else far
 
 
 @native(fastmath={"contract"})

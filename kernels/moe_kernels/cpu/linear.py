@@ -7,30 +7,23 @@ import torch
 from numpy import int64
 from torch import Tensor
 
-from moe_kernels.cpu import threads
+from moe_kernels import formats
+from moe_kernels.cpu import product, threads
 from moe_kernels.cpu.arithmetic import BF16, ONE, fill_row, read_row, write_row
 from moe_kernels.cpu.native import entry_point, pointer, record
-from moe_kernels.cpu.product import (
-    MATRIX,
-    MOST_TOKENS,
-    SUMS_STRIDE,
-    matrix_fields,
-    packed_bytes,
-    panel_bytes,
-    product_for,
-    rows_per_item,
-    tokens_per_pass,
-)
+from moe_kernels.cpu.plan import Arguments, At, Plan, remembered
+from moe_kernels.cpu.product import MATRIX, MOST_TOKENS, Work, address_of_row, even_share
 from moe_kernels.cpu.vectors import Kernel, kernel_for
-from moe_kernels.formats import Scales
+from moe_kernels.formats import Weights
 from moe_kernels.fp8 import E4M3, cdiv
 
 BLOCK = 128
 BYTES_PER_THREAD = 2**18  # of weights; for less, waking a thread takes longer than it saves
+FORMATS = {torch.bfloat16: formats.named("bf16"), E4M3: formats.named("fp8_block")}
 JOB = threads.job_layout(
     ("matrix", MATRIX),
-    *("rows", "item_rows", "packed_stride", "scratch_stride"),
-    *("x", "x_stride", "out", "tokens", "packed", "scratch"),
+    *("x", "x_stride", "out", "tokens", "item_rows", "most_tokens"),
+    *("packed", "packed_stride", "scratch", "scratch_stride", "sums_stride"),
 )
 
 
@@ -53,39 +46,51 @@ def compile_for(dtype: torch.dtype) -> None:
 
 def linear(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
     """`x @ weight.T`, for what `takes` accepts."""
-    kernel, (rows, columns) = _kernel(weight.dtype), weight.shape
-    out, x = x.new_empty((*x.shape[:-1], rows)), x.reshape(-1, columns)
-    x, tokens = x if x.stride(1) == 1 else x.contiguous(), x.shape[0]
-    count = threads.available() if tokens * weight.nbytes > BYTES_PER_THREAD else 1
-    packed = packed_bytes(kernel, columns)
-    scratch = panel_bytes(kernel) + 8 * MOST_TOKENS + min(tokens, MOST_TOKENS) * SUMS_STRIDE
-    _workspace, addresses = threads.allocate(x, (tokens * packed, count * scratch))
-    scales = None if scale is None else Scales(scale[None], BLOCK, BLOCK)
-    fields = (
-        *matrix_fields(weight[None], kernel.group, scales),
-        *(rows, rows_per_item(rows, count, kernel.rows), packed, scratch),
-        *(x.data_ptr(), 2 * x.stride(0), out.data_ptr(), tokens, *addresses),
-    )
-    threads.run(_compiled(kernel), fields, count)
+    out = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    if x.ndim != 2 or x.stride(1) != 1:
+        x = x.reshape(-1, x.shape[-1]).contiguous()
+    arguments = {"x": x, "weight": weight, "weight_scale": scale}
+    plan = remembered(_plan, arguments)
+    arguments["out"] = out
+    plan.run(x, arguments)
     return out
 
 
+def _plan(arguments: Arguments, count: int) -> Plan:
+    (x, weight, scale), plan = arguments.values(), Plan()
+    kernel, tokens, (rows, columns) = _kernel(weight.dtype), len(x), weight.shape
+    count = count if tokens * weight.nbytes > BYTES_PER_THREAD else 1
+    item_rows = product.rows_per_item(rows, tokens, count, kernel.rows)
+    packed, sums = product.packed_bytes(kernel, columns), product.sums_bytes(item_rows)
+    most = product.most_per_pass(tokens, packed)
+    scratch = product.panel_bytes(kernel) + 8 * MOST_TOKENS + most * sums
+    weights = Weights(weight[None], None if scale is None else scale[None])
+    fields = (
+        *product.matrix_fields("weight", FORMATS[weight.dtype], weights, kernel.group),
+        *(At("x"), 2 * x.stride(0), At("out"), tokens, item_rows, most),
+        *(plan.reserve(tokens * packed), packed, plan.reserve(count * scratch), scratch, sums),
+    )
+    plan.add(_compiled(kernel), fields, count)
+    return plan
+
+
 def _kernel(dtype: torch.dtype) -> Kernel:
-    return kernel_for(dtype, BLOCK // dtype.itemsize)
+    return kernel_for(FORMATS[dtype], dtype, BLOCK // dtype.itemsize)
 
 
 @functools.cache
 def _compiled(kernel: Kernel) -> Any:
-    GROUP, INPUTS = kernel.group, panel_bytes(kernel)
+    GROUP, INPUTS = kernel.group, product.panel_bytes(kernel)
     SUMS = INPUTS + 8 * MOST_TOKENS
-    multiply, pack = product_for(kernel)
+    multiply, pack = product.product_for(kernel)
 
     def work(address: int) -> None:
         """The first tickets each pack a token, and the others multiply some rows."""
         job = record(address, JOB)
         scratch = job.scratch + threads.thread_number(address) * job.scratch_stride
         columns, inputs, sums = job.matrix.columns, scratch + INPUTS, scratch + SUMS
-        step = tokens_per_pass(job.tokens, job.packed_stride)
+        step = even_share(job.tokens, job.most_tokens)
+        rows, stride = job.matrix.rows, job.sums_stride
         while True:
             ticket = threads.draw_ticket(address)
             first = (ticket - job.tokens) * job.item_rows
@@ -98,17 +103,20 @@ def _compiled(kernel: Kernel) -> Any:
                         sums, ONE, job.packed + ticket * job.packed_stride, column // GROUP, columns
                     )
                 threads.finish_item(address)
-            elif first < job.rows:
+            elif first < rows:
                 threads.wait_for_items(address, job.tokens)
-                count = min(job.item_rows, job.rows - first)
+                count = min(job.item_rows, rows - first)
                 for start in range(0, job.tokens, step):
                     tokens = min(step, job.tokens - start)
                     for i in range(tokens):
                         pointer(inputs, int64)[i] = job.packed + (start + i) * job.packed_stride
-                    multiply(job.matrix, 0, first, count, inputs, tokens, sums, scratch)
+                    following = first if start + step < job.tokens else first + count
+                    following = address_of_row(job.matrix, 0, following)
+                    part = Work(0, first, count, inputs, tokens, sums, stride, scratch, following)
+                    multiply(job.matrix, part)
                     for i in range(tokens):
-                        target = job.out + 2 * ((start + i) * job.rows + first)
-                        write_row(sums + i * SUMS_STRIDE, target, BF16, count)
+                        target = job.out + 2 * ((start + i) * rows + first)
+                        write_row(sums + i * stride, target, BF16, count)
             else:
                 return
 

@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 LINE = 64  # bytes in a line of the caches
 # No reference counts and no exceptions, so that these run on threads that Python does not know.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_SOURCES = ("cpu/*.py", "formats/*.py", "config.py", "fp8.py", "reference.py")
 native = functools.partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
@@ -64,7 +65,7 @@ class _Cache(FunctionCache):
 @functools.cache
 def _source_digest() -> str:
     library = Path(__file__).parents[1]
-    paths = [*sorted(library.glob("cpu/*.py")), *sorted(library.glob("*.py"))]
+    paths = [path for files in _SOURCES for path in sorted(library.glob(files))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

@@ -1,44 +1,70 @@
 """Some rows of a weight matrix times some tokens, cut into tiles that suit the caches.
 
 A token is a packed row: its values as operands, padded with zeros to whole groups, and then in FP8
-a float32 scale for each group. A panel is the weight rows of one tile, up to `PANEL_COLUMNS` wide.
-It stays in L1 while all the tokens pass it, and meanwhile the next is prefetched.
+a float32 scale for each group. A panel is the weight rows of one tile, up to `PANEL_BYTES` wide.
+It stays in L1 while all the tokens pass it, and meanwhile a later one is prefetched.
 """
 
 import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy import float32, int64, uint8
 from torch import Tensor
 
+from moe_kernels.cpu import tile as tiles
+from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, multiply_rows, read_row, scale_row
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
-from moe_kernels.cpu.tile import Tile, Variant, converter, prefetcher, step_of, tile_product
+from moe_kernels.cpu.plan import At, Field
+from moe_kernels.cpu.tile import Grid, Tile, Variant
 from moe_kernels.cpu.vectors import Kernel
-from moe_kernels.formats import Scales
+from moe_kernels.formats import Format, Weights
 from moe_kernels.fp8 import cdiv
 
-PANEL_COLUMNS = 2048
-AHEAD = 16384  # bytes between a panel and what is prefetched while it is multiplied, at least
+PANEL_BYTES = 2048  # of operands in each row
+WIDEST_UNIT = 128  # columns; every kernel's `unit` divides it
+AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile, at least
 NEAR = 1024  # bytes by which a streaming row's prefetch leads it
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
-FEWEST_TOKENS, MOST_TOKENS = 12, 192  # that pass a panel, if there are so many
+MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
 STREAMING_ROWS = 4
-MOST_ROWS = 512  # in one call of `multiply`
-SUMS_STRIDE = 4 * MOST_ROWS + LINE  # with room for a last tile's repeated rows
+MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
+ITEM_ROWS = (
+    512,
+    8192,
+)  # the least and the most that `MOST_SUMS` may limit an item to
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
-# Strides are in bytes. Scales are float32, and lie as `scales.Scales` says.
+# Strides are in bytes. `Grid` describes the scales that change along a row. The outer scales are
+# the others, which multiply whole sums: float32, one for each `outer_height` rows.
 MATRIX = np.dtype(
     [
         (name, int64)
         for name in (
-            *("data", "expert_stride", "row_stride", "columns", "group"),
-            *("scales", "scale_expert_stride", "scale_row_stride", "scale_stride"),
+            *("data", "expert_stride", "row_stride", "rows", "columns", "group"),
+            *("scales", "scale_expert_stride", "scale_row_stride", "group_stride"),
             *("scale_height", "up_row", "up_shift"),
+            *("zero_points", "zero_expert_stride", "zero_row_stride"),
+            *("outer", "outer_expert_stride", "outer_height", "bias", "bias_type"),
         )
     ]
 )
+
+
+class Work(NamedTuple):
+    """The arguments of `multiply`."""
+
+    expert: int
+    first: int  # row
+    count: int
+    inputs: int  # the address of an array with the address of each token's packed row
+    tokens: int
+    sums: int  # float32 [tokens, rows]
+    sums_stride: int
+    panel: int  # scratch memory of `panel_bytes`
+    following: int  # the address of the weights that will be multiplied next
 
 
 class Product(NamedTuple):
@@ -49,171 +75,259 @@ class Product(NamedTuple):
 
 
 def matrix_fields(
-    weights: Tensor, group: int, scales: Scales | None, up_row: int = 0
-) -> tuple[int, ...]:
-    """A `MATRIX` for [experts, rows, columns] with dense rows. The caller keeps it alive."""
-    size, (expert_stride, row_stride, _) = weights.itemsize, weights.stride()
-    fields = (weights.data_ptr(), expert_stride * size, row_stride * size, weights.shape[2], group)
-    if scales is None:
-        return (*fields, 0, 0, 0, 0, weights.shape[1], 0, 0)
-    by_expert, by_row, by_group = scales.grid.stride()
-    strides = (4 * by_expert, 4 * by_row, 4 * by_group if scales.grid.shape[2] > 1 else 0)
-    return (*fields, scales.grid.data_ptr(), *strides, scales.height, up_row, scales.up_shift)
+    name: str, format: Format, weights: Weights, group: int, bias: Tensor | None = None
+) -> tuple[Field, ...]:
+    """A `MATRIX` for the argument `name`, whose rows are dense.
+
+    The other tensors are contiguous. Scales are float32, but for those of 4-bit groups.
+    """
+    values, scales = weights.values, format.scales(name, weights)
+    rows, columns = values.shape[1], format.columns(values)
+    grid: tuple[Field, ...] = (_ONE.data_ptr(), 0, 0, 0, rows, 0, 0)
+    outer: tuple[Field, ...] = (0, 0, 0)
+    if scales is not None and (format.block_shape or not format.quantizes_activations):
+        shifts = (scales.height, rows // 2, scales.up_shift)
+        grid = (At(f"{name}_scale"), *_strides(scales.grid), *shifts)
+    elif scales is not None:
+        outer = (At(f"{name}_scale"), _strides(scales.grid)[0], scales.height)
+    if (scale := weights.global_scale) is not None:
+        outer = (At(f"{name}_global_scale"), _strides(scale)[0], rows // scale[0].numel())
+    zeros = weights.zero_point
+    return (
+        *(At(name), *_strides(values)[:2], rows, columns, group, *grid),
+        *((0, 0, 0) if zeros is None else (At(f"{name}_zero_point"), *_strides(zeros)[:2])),
+        *outer,
+        *((0, 0) if bias is None else (At(f"{name}_bias"), TYPE_CODES[bias.dtype])),
+    )
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    return [stride * tensor.itemsize for stride in tensor.stride()]
 
 
 def packed_bytes(kernel: Kernel, columns: int) -> int:
     """The stride of packed rows: an odd number of lines, so that they spread over L1's sets."""
-    groups = -(-columns // kernel.group)
-    return (-(-groups * (kernel.group * kernel.operand_size + 4) // LINE) | 1) * LINE
+    groups = cdiv(columns, kernel.group)
+    return (cdiv(groups * (kernel.group * kernel.operand_size + 4), LINE) | 1) * LINE
 
 
-def rows_per_item(rows: int, threads: int, multiple: int, matrices: int = 1) -> int:
-    """Even shares of a matrix, small enough that each thread gets several of those of all."""
+def sums_bytes(rows: int) -> int:
+    """The stride of sums, likewise. It leaves room for a last tile's or a last group's padding."""
+    return (cdiv(4 * (rows + WIDEST_UNIT), LINE) | 1) * LINE
+
+
+def rows_per_item(rows: int, tokens: int, threads: int, multiple: int, matrices: int = 1) -> int:
+    """Even shares of a matrix, small enough that each thread gets several of those of all.
+
+    Otherwise they are as large as the sums allow, because memory is fastest in long runs.
+    """
     wanted = 1 if threads == 1 else cdiv(threads * ITEMS_PER_THREAD, matrices)
-    return cdiv(rows, max(wanted, cdiv(rows, MOST_ROWS)) * multiple) * multiple
+    most = min(max(MOST_SUMS // tokens, ITEM_ROWS[0]), ITEM_ROWS[1])
+    return cdiv(rows, max(wanted, cdiv(rows, most)) * multiple) * multiple
+
+
+def most_per_pass(tokens: int, packed_stride: int) -> int:
+    """The most tokens in one call of `multiply`."""
+    return min(PACKED_BYTES // min(packed_stride, PANEL_BYTES), MOST_TOKENS, tokens)
 
 
 @native
-def tokens_per_pass(tokens: int, packed_stride: int) -> int:
-    """Even shares of `tokens`, each for one call of `multiply`."""
-    passes = -(-tokens // max(min(PACKED_BYTES // packed_stride, MOST_TOKENS), FEWEST_TOKENS))
-    return -(-tokens // passes)
+def even_share(total: int, most: int) -> int:
+    return -(-total // -(-total // most))
 
 
 def panel_bytes(kernel: Kernel) -> int:
     """The scratch memory that `multiply` needs."""
-    return (kernel.rows + 1) * (PANEL_COLUMNS * kernel.operand_size + LINE)
+    return (kernel.rows + 1) * (PANEL_BYTES + LINE)
+
+
+@native
+def address_of_row(matrix: Any, expert: int, row: int) -> int:
+    return matrix.data + expert * matrix.expert_stride + row * matrix.row_stride
+
+
+@native
+def add_bias(matrix: Any, work: Work, spare: int) -> None:
+    """`spare` is room for one more row of sums."""
+    if matrix.bias:
+        size = 4 if matrix.bias_type == _FP32 else 2
+        source = matrix.bias + (work.expert * matrix.rows + work.first) * size
+        read_row(source, matrix.bias_type, spare, work.count)
+        for token in range(work.tokens):
+            add_row(spare, float32(1), work.sums + token * work.sums_stride, work.count)
+
+
+_FP32 = TYPE_CODES[torch.float32]
+
+
+@native
+def _apply_outer_scales(matrix: Any, work: Work) -> None:
+    scales, height = matrix.outer + work.expert * matrix.outer_expert_stride, matrix.outer_height
+    for token in range(work.tokens):
+        sums, stop = work.sums + token * work.sums_stride, work.first + work.count
+        if height == 1:
+            multiply_rows(scales + 4 * work.first, sums, work.count)
+            continue
+        for block in range(work.first // height, -(-stop // height)):
+            first, last = max(block * height, work.first), min(block * height + height, stop)
+            scale = pointer(scales, float32)[block]
+            scale_row(sums + 4 * (first - work.first), scale, last - first)
+
+
+@native
+def _grid_of(matrix: Any, expert: int) -> Grid:
+    return Grid(
+        matrix.scales + expert * matrix.scale_expert_stride,
+        matrix.scale_row_stride,
+        matrix.scale_height,
+        matrix.up_row,
+        matrix.up_shift,
+        matrix.group_stride,
+        matrix.zero_points + expert * matrix.zero_expert_stride,
+        matrix.zero_row_stride,
+    )
 
 
 @functools.cache
 def product_for(kernel: Kernel) -> Product:
-    ROWS, TOKENS, GROUP, STEP = kernel.rows, kernel.tokens, kernel.group, kernel.step
-    WEIGHT_SIZE, OPERAND_SIZE = kernel.dtype.itemsize, kernel.operand_size
+    ROWS, TOKENS, GROUP, UNIT = kernel.rows, kernel.tokens, kernel.group, kernel.unit
+    BITS, OPERAND_SIZE = kernel.format.bits, kernel.operand_size
     SCALED, DECODES = kernel.scaled, kernel.decodes
-    PANEL_STRIDE = PANEL_COLUMNS * OPERAND_SIZE + LINE
-    prefetch = prefetcher(kernel)
-    decode, pack_steps = converter(kernel, weights=True), converter(kernel, weights=False)
+    PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
+    TURN_BYTES = tiles.operand_columns(kernel) * BITS // 8
     FEW = ROWS * TOKENS // STREAMING_ROWS
-    few, many = Variant(STREAMING_ROWS, FEW, not DECODES, True), Variant(ROWS, TOKENS, True, False)
-    for_few, for_many = tile_product(kernel, few), tile_product(kernel, many)
-    FEW_STEP, MANY_STEP = (step_of(kernel, variant) * WEIGHT_SIZE for variant in (few, many))
+    PREFETCHES = tiles.PREFETCHES
+    prefetch, decode, pack_group = (
+        make(kernel) for make in (tiles.prefetcher, tiles.decoder, tiles.packer)
+    )
+    for_few = tiles.tile_product(kernel, Variant(STREAMING_ROWS, FEW, streaming=True))
+    for_many = tiles.tile_product(kernel, Variant(ROWS, TOKENS, streaming=False))
 
     @native_for(kernel)
     def pack(values: int, scale: float32, packed: int, group: int, columns: int) -> None:
         """Put a group of rounded float32 `values`, and their scale, into a packed row."""
-        pack_steps((values, packed + group * GROUP * OPERAND_SIZE, GROUP // STEP))
+        pack_group((values,), (packed + group * GROUP * OPERAND_SIZE,))
         if SCALED:
             pointer(packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE, float32)[group] = scale
 
     @native_for(kernel)
-    def decode_panel(weights: int, row_stride: int, rows: int, columns: int, panel: int) -> None:
-        """A last, partial group goes through a copy, so that nothing is read past the row."""
-        whole, spare = columns // GROUP * GROUP, panel + ROWS * PANEL_STRIDE
-        for row in range(rows):
-            source, target = weights + row * row_stride, panel + row * PANEL_STRIDE
-            decode((source, target, whole // STEP))
-            if whole < columns:
-                rest = pointer(source + whole * WEIGHT_SIZE, uint8)
-                for i in range(GROUP * WEIGHT_SIZE):
-                    pointer(spare, uint8)[i] = 0
-                for i in range((columns - whole) * WEIGHT_SIZE):
-                    pointer(spare, uint8)[i] = rest[i]
-                decode((spare, target + whole * OPERAND_SIZE, GROUP // STEP))
+    def decode_row(
+        source: int, row: int, column: int, width: int, target: int, spare: int, grid: Grid
+    ) -> None:
+        """A last, partial unit goes through a copy, so that nothing is read past the row."""
+        whole = width // UNIT * UNIT
+        decode((source, row, column, whole, target), grid)
+        if whole < width:
+            rest = pointer(source + whole * BITS // 8, uint8)
+            for i in range(UNIT * BITS // 8):
+                pointer(spare, uint8)[i] = rest[i] if i < (width - whole) * BITS // 8 else 0
+            decode((spare, row, column + whole, int64(UNIT), target + whole * OPERAND_SIZE), grid)
 
     @native_for(kernel)
-    def multiply_block(
-        weights: int,
-        rows: int,
-        matrix: Any,
-        scales: int,
-        inputs: int,
-        tokens: int,
-        sums: int,
-        panel: int,
-    ) -> None:
-        """Rows that share their scales."""
-        columns, row_stride = matrix.columns, matrix.row_stride
-        # Few tokens are bound by memory, which is fastest when each row of a tile walks through a
-        # long run of it. For more, weights are decoded once, and the next panel is prefetched.
-        streaming = tokens <= FEW and columns % GROUP == 0
-        copied = not streaming and (DECODES or columns % GROUP != 0)
-        tile_rows, tile_tokens = (STREAMING_ROWS, FEW) if streaming else (ROWS, TOKENS)
-        tiles, panels = -(-tokens // tile_tokens), -(-rows // tile_rows)
-        spacing = panels if streaming else 1
-        ahead_stride = -(-(FEW_STEP if streaming else ROWS * MANY_STEP) // tiles)
-        for index in range(panels):
-            row = index if streaming else index * ROWS
-            last_row = min(tile_rows - 1, (rows - 1 - row) // spacing)
-            if streaming and index == panels - 1:  # start the runs of the block that follows
+    def stream(matrix: Any, work: Work, span: int) -> None:
+        """Few tokens wait for memory, which is fastest when each row walks through a long run."""
+        grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
+        spacing = -(-work.count // STREAMING_ROWS)
+        weights = address_of_row(matrix, work.expert, work.first)
+        for row in range(spacing):
+            if row == spacing - 1:  # start the runs that follow
                 for run in range(STREAMING_ROWS):
                     for line in range(0, NEAR, LINE):
-                        prefetch((weights + (rows + run * spacing) * row_stride + line,))
-            ahead = weights + row * row_stride + max(ROWS * row_stride, AHEAD)
-            for column in range(0, columns, PANEL_COLUMNS):
-                width, group = min(PANEL_COLUMNS, columns - column), column // GROUP
-                source = weights + row * row_stride + column * WEIGHT_SIZE
-                stride = spacing * row_stride
-                if copied:
-                    decode_panel(source, stride, last_row + 1, width, panel)
-                    source, stride = panel, PANEL_STRIDE
-                if streaming:
-                    ahead = NEAR
-                for token in range(0, tokens, tile_tokens):
-                    tile = Tile(
-                        weights=source,
-                        row_stride=stride,
-                        last_row=last_row,
-                        weight_scales=scales + group * matrix.scale_stride,
-                        scale_stride=matrix.scale_stride,
-                        inputs=inputs + 8 * token,
-                        tokens=min(tile_tokens, tokens - token),
-                        column=column,
-                        groups=-(-width // GROUP),
-                        group_columns=matrix.group,
-                        input_scales=-(-columns // GROUP) * GROUP * OPERAND_SIZE + 4 * group,
-                        sums=sums + token * SUMS_STRIDE + 4 * row,
-                        sums_stride=SUMS_STRIDE,
-                        spacing=4 * spacing,
-                        ahead=ahead,
-                        ahead_stride=ahead_stride,
-                    )
-                    ahead = for_few(tile) if streaming else for_many(tile)
+                        prefetch((work.following + run * spacing * row_stride + line,), ())
+            last_row = STREAMING_ROWS - 1
+            while row + last_row * spacing >= work.count:
+                last_row -= 1
+            column = 0
+            while column < columns:
+                tile = Tile(
+                    weights=weights + row * row_stride + column * BITS // 8,
+                    row_stride=spacing * row_stride,
+                    row=work.first + row,
+                    spacing=spacing,
+                    last_row=last_row,
+                    column=column,
+                    width=min(span, columns - column),
+                    group_columns=matrix.group,
+                    inputs=work.inputs,
+                    tokens=work.tokens,
+                    input_scales=columns * OPERAND_SIZE + 4 * (column // GROUP),
+                    sums=work.sums + 4 * row,
+                    sums_stride=work.sums_stride,
+                    ahead=int64(NEAR),
+                    ahead_stride=int64(0),
+                    ahead_gap=int64(0),
+                )
+                for_few(tile, grid)
+                column += span
 
     @native_for(kernel)
-    def multiply(
-        matrix: Any,
-        expert: int,
-        first: int,
-        count: int,
-        inputs: int,
-        tokens: int,
-        sums: int,
-        panel: int,
-    ) -> None:
-        """Up to `MOST_ROWS` rows from `first` on, times the packed rows named at `inputs`.
-
-        `sums` is float32 [tokens, rows], with `SUMS_STRIDE`.
-        """
-        by_row = SCALED and matrix.scale_height == 1 and matrix.scale_stride == 0
-        scales = matrix.scales + expert * matrix.scale_expert_stride
-        one = panel + (ROWS + 1) * PANEL_STRIDE - 4
-        pointer(one, float32)[0] = 1
-        row = first
-        while row < first + count:
-            rows, block_scales = first + count - row, one
-            if SCALED and not by_row:
-                shifted = row + (matrix.up_shift if row >= matrix.up_row else 0)
-                block, within = divmod(shifted, matrix.scale_height)
-                rows = min(rows, matrix.scale_height - within)
-                block_scales = scales + block * matrix.scale_row_stride
-            weights = matrix.data + expert * matrix.expert_stride + row * matrix.row_stride
-            target = sums + 4 * (row - first)
-            multiply_block(weights, rows, matrix, block_scales, inputs, tokens, target, panel)
+    def pass_panels(matrix: Any, work: Work, column: int, width: int) -> None:
+        """More tokens pass each panel of these columns, which is decoded once for all of them."""
+        grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
+        weights = address_of_row(matrix, work.expert, work.first) + column * BITS // 8
+        row_bytes, count = width * BITS // 8, -(-work.tokens // TOKENS)
+        following = weights + row_bytes if column + width < columns else work.following
+        lead = -(-AHEAD // (ROWS * row_bytes)) * ROWS
+        # Either each tile prefetches several rows of the later panel, or several share one row.
+        together, sharing = -(-ROWS // count), max(count // ROWS, 1)
+        gap, share = row_stride if together > 1 else 0, -(-row_bytes // sharing)
+        turn_bytes = -(-TURN_BYTES // sharing)
+        row = 0
+        while row < work.count:
+            rows = min(ROWS, work.count - row)
+            if SCALED:  # a tile's rows share their scales
+                number = work.first + row
+                number += matrix.up_shift if number >= matrix.up_row else 0
+                rows = min(rows, matrix.scale_height - number % matrix.scale_height)
+                if matrix.up_shift and work.first + row < matrix.up_row:
+                    rows = min(rows, matrix.up_row - work.first - row)
+            source, stride = weights + row * row_stride, row_stride
+            if DECODES or width % UNIT:
+                spare = work.panel + ROWS * PANEL_STRIDE
+                for i in range(rows):
+                    target, number = work.panel + i * PANEL_STRIDE, work.first + row + i
+                    decode_row(source + i * stride, number, column, width, target, spare, grid)
+                source, stride = work.panel, PANEL_STRIDE
+            later = weights + (row + lead) * row_stride
+            if row + lead >= work.count:
+                later = following + (row + lead - work.count) * row_stride
+            ahead_row, part = 0, 0
+            for token in range(0, work.tokens, TOKENS):
+                tile = Tile(
+                    weights=source,
+                    row_stride=stride,
+                    row=work.first + row,
+                    spacing=int64(1),
+                    last_row=rows - 1,
+                    column=column,
+                    width=-(-width // UNIT) * UNIT,
+                    group_columns=matrix.group,
+                    inputs=work.inputs + 8 * token,
+                    tokens=min(TOKENS, work.tokens - token),
+                    input_scales=-(-columns // GROUP) * GROUP * OPERAND_SIZE
+                    + 4 * (column // GROUP),
+                    sums=work.sums + token * work.sums_stride + 4 * row,
+                    sums_stride=work.sums_stride,
+                    ahead=later + min(ahead_row, ROWS - 1) * row_stride + part * share,
+                    ahead_stride=turn_bytes,
+                    ahead_gap=gap,
+                )
+                for_many(tile, grid)
+                part += 1
+                if part == sharing:
+                    ahead_row, part = ahead_row + min(together, PREFETCHES), 0
             row += rows
-        if by_row:
-            for token in range(tokens):
-                for i in range(count):
-                    scale = pointer(scales + (first + i) * matrix.scale_row_stride, float32)[0]
-                    pointer(sums + token * SUMS_STRIDE, float32)[i] *= scale
+
+    @native_for(kernel)
+    def multiply(matrix: Any, work: Work) -> None:
+        """Both ways cut a row into the same spans of columns, and so give the same bits."""
+        span = even_share(-(-matrix.columns // WIDEST_UNIT), PANEL_UNITS) * WIDEST_UNIT
+        if work.tokens <= FEW and matrix.columns % UNIT == 0:
+            stream(matrix, work, span)
+        else:
+            for column in range(0, matrix.columns, span):
+                pass_panels(matrix, work, column, min(span, matrix.columns - column))
+        if matrix.outer:
+            _apply_outer_scales(matrix, work)
 
     return Product(multiply, pack)

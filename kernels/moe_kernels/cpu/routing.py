@@ -5,15 +5,14 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import float32, float64, int32, uint8
-from torch import Tensor
 
 from moe_kernels import reference
-from moe_kernels.config import SCORING_FUNCS, Routing
+from moe_kernels.config import SCORING_FUNCS
 from moe_kernels.cpu import threads
 from moe_kernels.cpu.arithmetic import TYPE_CODES, read_row
 from moe_kernels.cpu.native import entry_point, float_of, native, pointer, record
+from moe_kernels.cpu.plan import Arguments, At, Plan, address_of
 
 SOFTMAX, SIGMOID = SCORING_FUNCS.index("softmax"), SCORING_FUNCS.index("sigmoid")
 RENORMALIZE_EPS = float32(reference.RENORMALIZE_EPS)
@@ -29,26 +28,21 @@ JOB = threads.job_layout(
 )
 
 
-def route(logits: Tensor, routing: Routing, padding: Tensor | None) -> tuple[Tensor, Tensor]:
-    (tokens, experts), bias = logits.shape, routing.e_score_correction_bias
-    weights = logits.new_empty((tokens, routing.top_k), dtype=torch.float32)
-    ids = logits.new_empty((tokens, routing.top_k), dtype=torch.int32)
-    count = threads.available() if tokens > TOKENS_PER_ITEM else 1
-    scratch = logits.new_empty(count * SCRATCH_ROWS * experts, dtype=torch.float32)
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    bias, padding = (None if t is None else t.contiguous() for t in (bias, padding))
-    factor = routing.routed_scaling_factor
+def plan_routing(plan: Plan, arguments: Arguments, count: int, weights: At, ids: At) -> None:
+    """`arguments` has dense `logits`, `padding` and the fields of a `Routing`."""
+    logits, bias = arguments["logits"], arguments["e_score_correction_bias"]
+    (tokens, experts), factor = logits.shape, arguments["routed_scaling_factor"]
+    count = count if tokens > TOKENS_PER_ITEM else 1
     fields = (
-        *(logits.data_ptr(), logits.stride(0) * logits.itemsize, TYPE_CODES[logits.dtype]),
-        *((0, 0) if bias is None else (bias.data_ptr(), TYPE_CODES[bias.dtype])),
-        0 if padding is None else padding.data_ptr(),
-        *(weights.data_ptr(), ids.data_ptr(), scratch.data_ptr(), tokens, experts),
-        *(routing.top_k, routing.num_expert_group, routing.topk_group),
-        *(SCORING_FUNCS.index(routing.scoring_func), routing.renormalize),
+        *(At("logits"), logits.stride(0) * logits.itemsize, TYPE_CODES[logits.dtype]),
+        *((0, 0) if bias is None else (At("e_score_correction_bias"), TYPE_CODES[bias.dtype])),
+        address_of(arguments, "padding"),
+        *(weights, ids, plan.reserve(count * SCRATCH_ROWS * 4 * experts), tokens, experts),
+        *(arguments[name] for name in ("top_k", "num_expert_group", "topk_group")),
+        *(SCORING_FUNCS.index(arguments["scoring_func"]), arguments["renormalize"]),
         threads.float_field(1.0 if factor is None else factor),
     )
-    threads.run(_compiled(), fields, count)
-    return weights, ids
+    plan.add(_compiled(), fields, count)
 
 
 @functools.cache

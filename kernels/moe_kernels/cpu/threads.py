@@ -8,13 +8,13 @@ item that it does not hold.
 import ctypes
 import os
 from array import array
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from moe_kernels.cpu.native import LINE, fetch_add, native, yield_cpu
+from moe_kernels.cpu.native import fetch_add, native, yield_cpu
 
 # The library that `torch._C` links to, whichever OpenMP that is.
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -36,19 +36,16 @@ def job_layout(*fields: str | tuple[str, np.dtype]) -> np.dtype:
 
 def run(function: Any, fields: tuple[int, ...], threads: int) -> None:
     """Call `function` on up to `threads` threads, with the address of a record of `fields`."""
-    job = array("q", (0, 0, 0, *fields))
-    _parallel(function.address, job.buffer_info()[0], threads, 0)
+    start(function, job_record(fields), threads)
 
 
-def allocate(like: Tensor, sizes: tuple[int, ...]) -> tuple[Tensor, list[int]]:
-    """One tensor, which the caller keeps alive, and the addresses in it of parts of these sizes."""
-    starts, end = [], 0
-    for size in sizes:
-        starts.append(end)
-        end += (size + LINE - 1) // LINE * LINE
-    workspace = like.new_empty(end, dtype=torch.uint8)
-    base = workspace.data_ptr()
-    return workspace, [base + start for start in starts]
+def job_record(fields: Iterable[int]) -> "array[int]":
+    return array("q", (0, 0, 0, *fields))
+
+
+def start(function: Any, record: "array[int]", threads: int) -> None:
+    """Returns when every thread has."""
+    _parallel(function.address, record.buffer_info()[0], threads, 0)
 
 
 def float_field(value: float) -> int:

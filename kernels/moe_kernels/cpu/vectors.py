@@ -1,22 +1,29 @@
-"""How a CPU multiplies, and how each weight format becomes the vectors that it multiplies.
+"""How a CPU multiplies, and the vector instructions that the formats decode their weights with.
 
 Operands are bf16 where the CPU has a bf16 dot product and the weights are exact in bf16. Elsewhere
 they are float32, in whatever vectors the CPU has. Sums are always float32.
 """
 
 import functools
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from torch import Tensor
 
+from moe_kernels.cpu.native import LINE
+from moe_kernels.formats import Format
+from moe_kernels.formats.four_bit import FourBit
 from moe_kernels.fp8 import E4M3
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT = ir.FloatType()
+_BYTE_SHUFFLES = {"avx2": "llvm.x86.ssse3.pshuf.b.128", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
 
 
 @dataclass(frozen=True)
@@ -24,23 +31,35 @@ class Kernel:
     """The compile-time part of a product.
 
     Attributes:
-        dtype: The weights'.
-        group: Consecutive columns that are rounded together, and in FP8 share a scale.
+        format: The weights'.
+        dtype: The type that activations are rounded to.
+        scale_dtype: That of the scales that `format` decodes weights with.
+        group: Consecutive activations that are rounded together, and in FP8 share a scale.
         lanes: The float32 values in a vector.
         dot: Whether operands are bf16.
         rows, tokens: The size of a tile, whose sums fill most of the vector registers.
+        byte_shuffle: LLVM's name for the instruction that looks bytes up in a vector, if any.
     """
 
+    format: Format
     dtype: torch.dtype
+    scale_dtype: torch.dtype
     group: int
     lanes: int
     dot: bool
     rows: int
     tokens: int
+    byte_shuffle: str | None
 
     @property
     def scaled(self) -> bool:
+        """Whether each group's sum is multiplied by the scales of its weights and activations."""
         return self.dtype == E4M3
+
+    @property
+    def weight_group(self) -> int:
+        """Consecutive weights that are decoded with one scale, or zero if they need none."""
+        return self.format.group_size if isinstance(self.format, FourBit) else 0
 
     @property
     def operand_size(self) -> int:
@@ -49,16 +68,32 @@ class Kernel:
     @property
     def step(self) -> int:
         """The columns that are decoded at once."""
-        return self.lanes * (4 if self.dot and self.scaled else 2 if self.dot or self.scaled else 1)
+        return self.format.step(self.lanes, self.dot)
+
+    @property
+    def turn(self) -> int:
+        """The columns in one call of the format's `decode`."""
+        return max(self.step, self.weight_group)
+
+    @property
+    def unit(self) -> int:
+        """A product's width is padded to a multiple of this."""
+        return self.group if self.scaled else self.turn
 
     @property
     def decodes(self) -> bool:
         """Whether the weights are anything but operands already."""
-        return self.dtype != (torch.bfloat16 if self.dot else torch.float32)
+        return self.format.dtype != (torch.bfloat16 if self.dot else torch.float32)
 
 
 @functools.cache
-def kernel_for(dtype: torch.dtype, group: int, features: str | None = None) -> Kernel:
+def kernel_for(
+    format: Format,
+    dtype: torch.dtype,
+    group: int,
+    scale_dtype: torch.dtype = torch.float32,
+    features: str | None = None,
+) -> Kernel:
     """`features` are LLVM's. The default is those that Numba compiles for."""
     features = features or cpu_target.target_context.codegen().magic_tuple()[2]
     has = {name[1:] for name in features.split(",") if name.startswith("+")}
@@ -67,7 +102,17 @@ def kernel_for(dtype: torch.dtype, group: int, features: str | None = None) -> K
     registers = 32 if has & {"avx512bw", "neon"} else 16
     dot = exact and lanes == 16 and "avx512bf16" in has
     rows, tokens = (8, 3) if registers == 32 and dtype != E4M3 else (4, 3)
-    return Kernel(dtype, group, lanes, dot, rows, tokens)
+    shuffle = next((name for feature, name in _BYTE_SHUFFLES.items() if feature in has), None)
+    return Kernel(format.decoding, dtype, scale_dtype, group, lanes, dot, rows, tokens, shuffle)
+
+
+class Row(NamedTuple):
+    """The addresses of some weights of one row, and of their first scale and zero point."""
+
+    values: Any
+    scale: Any = None
+    zero_point: Any = None
+    zero_shift: Any = None  # where in its byte the zero point is
 
 
 class Vectors:
@@ -75,9 +120,22 @@ class Vectors:
 
     def __init__(self, builder: ir.IRBuilder, kernel: Kernel) -> None:
         self.builder, self.kernel = builder, kernel
-        self.sums = ir.VectorType(FLOAT, kernel.lanes)
-        self.operand = ir.VectorType(I16, 2 * kernel.lanes) if kernel.dot else self.sums
+        self.sums = self.floats(kernel.lanes)
+        self.operand = self.integers(16, 2 * kernel.lanes) if kernel.dot else self.sums
         self.vector_bytes = 4 * kernel.lanes
+
+    @staticmethod
+    def integers(bits: int, count: int) -> ir.VectorType:
+        return ir.VectorType(ir.IntType(bits), count)
+
+    @staticmethod
+    def floats(count: int) -> ir.VectorType:
+        return ir.VectorType(FLOAT, count)
+
+    @staticmethod
+    def all(like: Any, value: float) -> Any:
+        """A constant with the type of the vector `like`."""
+        return like.type([value] * like.type.count)
 
     def offset(self, address: Any, index: Any, size: Any = 1) -> Any:
         index, size = (I64(n) if isinstance(n, int) else n for n in (index, size))
@@ -86,21 +144,92 @@ class Vectors:
     def load(self, address: Any, kind: ir.Type) -> Any:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
 
+    def load_byte(self, address: Any) -> Any:
+        return self.builder.zext(self.load(address, I8), I64)
+
+    def load_floats(self, address: Any, dtype: torch.dtype, count: int) -> Any:
+        return self.widen(self.load(address, self.integers(8 * dtype.itemsize, count)), dtype)
+
+    def load_splat(self, address: Any, dtype: torch.dtype) -> Any:
+        """One stored float as 16 of float32."""
+        stored = self.load(address, ir.IntType(8 * dtype.itemsize))
+        if dtype != torch.bfloat16:
+            return self.widen(self.splat(stored, 16), dtype)
+        words = self.builder.bitcast(self.splat(stored, 32), self.integers(32, 16))
+        return self.builder.bitcast(self.builder.shl(words, self.all(words, 16)), self.floats(16))
+
     def store(self, address: Any, value: Any) -> None:
         self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def row_of(self, table: Tensor, index: Any) -> Any:
+        """Load a row of a constant matrix of float32 or int16."""
+        data = bytes(table.contiguous().view(torch.uint8).flatten().tolist())
+        module, name = self.builder.module, f"table_{hashlib.sha256(data).hexdigest()[:16]}"
+        if name not in module.globals:
+            constant = cgutils.global_constant(module, name, cgutils.make_bytearray(data))
+            constant.align = LINE
+        address = self.builder.ptrtoint(module.globals[name], I64)
+        kind = ir.VectorType(FLOAT if table.is_floating_point() else I16, table.shape[1])
+        return self.load(self.offset(address, index, table[0].nbytes), kind)
 
     def call(self, name: str, result: ir.Type, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, arguments)
 
-    def pick(self, first: Any, second: Any, lanes: Any) -> Any:
+    def pick(self, first: Any, second: Any, lanes: Iterable[int]) -> Any:
         lanes = list(lanes)
-        return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+        return self.builder.shuffle_vector(first, second, self.integers(32, len(lanes))(lanes))
 
-    def splat(self, value: Any) -> Any:
-        one = self.builder.insert_element(self.sums(None), value, I32(0))
-        return self.pick(one, one, [0] * self.kernel.lanes)
+    def split(self, vector: Any) -> list[Any]:
+        """Into vectors of the kernel's lanes."""
+        lanes = self.kernel.lanes
+        starts = range(0, vector.type.count, lanes)
+        return [self.pick(vector, vector, range(first, first + lanes)) for first in starts]
+
+    def splat(self, value: Any, count: int) -> Any:
+        one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+        return self.pick(one, one, [0] * count)
+
+    def look_up(self, table: Sequence[int], codes: Any) -> Any:
+        """16 bytes from a table of 16."""
+        if name := self.kernel.byte_shuffle:
+            return self.call(name, codes.type, codes.type(list(table)), codes)
+        builder, found = self.builder, codes.type(ir.Undefined)
+        for lane in map(I32, range(codes.type.count)):
+            code = builder.extract_element(codes, lane)
+            byte = builder.extract_element(codes.type(list(table)), code)
+            found = builder.insert_element(found, byte, lane)
+        return found
+
+    def widen(self, bits: Any, dtype: torch.dtype) -> Any:
+        """Float32 from integers that hold floats of `dtype`."""
+        builder, count = self.builder, bits.type.count
+        if dtype == torch.float16:
+            halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), count))
+            return builder.fpext(halves, self.floats(count))
+        if dtype == torch.bfloat16:
+            words = builder.zext(bits, self.integers(32, count))
+            bits = builder.shl(words, self.all(words, 16))
+        return builder.bitcast(bits, self.floats(count))
+
+    def rounded(self, values: Any) -> Any:
+        """Finite float32 values after a trip through the activations' type."""
+        builder, count = self.builder, values.type.count
+        if self.kernel.dtype == torch.float16:
+            halves = builder.fptrunc(values, ir.VectorType(ir.HalfType(), count))
+            return builder.fpext(halves, values.type)
+        if self.kernel.dtype == torch.float32:
+            return values
+        bits = builder.bitcast(values, self.integers(32, count))
+        odd = builder.and_(builder.lshr(bits, self.all(bits, 16)), self.all(bits, 1))
+        bits = builder.add(builder.add(bits, odd), self.all(bits, 0x7FFF))
+        return builder.bitcast(builder.and_(bits, self.all(bits, ~0xFFFF)), values.type)
+
+    def twice_in_bf16(self, values: Any) -> Any:
+        """An operand with these 16 float32 values, rounded, in each half."""
+        name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+        return self.builder.bitcast(self.call(name, _BF16_VECTOR, values, values), self.operand)
 
     def prefetch(self, address: Any) -> None:
         """For reading, into every level. It never faults, whatever the address."""
@@ -115,7 +244,7 @@ class Vectors:
         return self.call("llvm.x86.avx512bf16.dpbf16ps.512", self.sums, total, left, right)
 
     def operands(self, address: Any, columns: int) -> list[Any]:
-        """So many columns of what `decode` or `pack` gave."""
+        """So many columns of what a format's `decode` or `pack` gave."""
         count = columns * self.kernel.operand_size // self.vector_bytes
         places = (self.offset(address, index, self.vector_bytes) for index in range(count))
         return [self.load(place, self.operand) for place in places]
@@ -124,60 +253,19 @@ class Vectors:
         for index, operand in enumerate(operands):
             self.store(self.offset(address, index, self.vector_bytes), operand)
 
-    def decode(self, address: Any) -> list[Any]:
-        """One step of weights as operands."""
-        builder, kernel = self.builder, self.kernel
-        if not kernel.decodes:
-            return self.operands(address, kernel.step)
-        if kernel.dtype == E4M3:
-            stored = self.load(address, ir.VectorType(I8, kernel.step))
-            return self._look_up_e4m3(stored) if kernel.dot else self._widen_e4m3(stored)
-        if kernel.dtype == torch.float16:
-            stored = self.load(address, ir.VectorType(ir.HalfType(), kernel.lanes))
-            return [builder.fpext(stored, self.sums)]
-        stored = self.load(address, ir.VectorType(I16, kernel.lanes))
-        words = builder.zext(stored, ir.VectorType(I32, kernel.lanes))
-        return [builder.bitcast(builder.shl(words, _all(words, 16)), self.sums)]
-
     def pack(self, address: Any) -> list[Any]:
-        """One step of float32 activations, already rounded, as operands that match `decode`'s."""
+        """One step of float32 activations, already rounded, as operands that match the weights'."""
         kernel = self.kernel
-        if not kernel.dot:
-            values = self.operands(address, kernel.step)
-            return (
-                [self.builder.fmul(v, _all(v, 256.0)) for v in values] if kernel.scaled else values
-            )
-        halves = self.load(address, ir.VectorType(I16, 2 * kernel.step))
-        orders = _INTERLEAVED if kernel.scaled else [range(kernel.step)]
-        return [self.pick(halves, halves, (2 * i + 1 for i in order)) for order in orders]
-
-    def _look_up_e4m3(self, stored: Any) -> list[Any]:
-        """The two bytes of each magnitude's bf16 come from two tables that stay in registers."""
-        builder = self.builder
-        low, high = (
-            self.call(
-                "llvm.x86.avx512.vpermi2var.qi.512",
-                stored.type,
-                *(stored.type(table[:64]), stored, stored.type(table[64:])),
-            )
-            for table in _BF16_BYTES
-        )
-        high = builder.or_(high, builder.and_(stored, _all(stored, -128)))
-        pairs = ([i + side for i in order for side in (0, 64)] for order in _INTERLEAVED)
-        return [builder.bitcast(self.pick(low, high, lanes), self.operand) for lanes in pairs]
-
-    def _widen_e4m3(self, stored: Any) -> list[Any]:
-        """e4m3 is float16 with one exponent bit fewer, so a shift gives 1/256 of each value.
-
-        `pack` makes up for that. The spare bit is set only for NaN, by the carry out of its ones.
-        """
-        builder, lanes = self.builder, self.kernel.lanes
-        bits = builder.sext(stored, ir.VectorType(I16, 2 * lanes))
-        bits = builder.and_(builder.shl(bits, _all(bits, 7)), _all(bits, ~0x4000))
-        carry = builder.and_(builder.add(bits, _all(bits, 0x80)), _all(bits, 0x4000))
-        halves = builder.bitcast(builder.or_(bits, carry), ir.VectorType(ir.HalfType(), 2 * lanes))
-        parts = (self.pick(halves, halves, range(first, first + lanes)) for first in (0, lanes))
-        return [builder.fpext(part, self.sums) for part in parts]
+        order = kernel.format.order(kernel.lanes, kernel.dot)
+        if kernel.dot:  # a bf16 is the upper half of its float32
+            halves = self.load(address, self.integers(16, 2 * kernel.step))
+            upper, count = [2 * column + 1 for column in order], self.operand.count
+            starts = range(0, kernel.step, count)
+            return [self.pick(halves, halves, upper[first : first + count]) for first in starts]
+        values = self.load(address, self.floats(kernel.step))
+        if kernel.scaled:  # e4m3 weights are widened to 1/256 of their values
+            values = self.builder.fmul(values, self.all(values, 256.0))
+        return self.split(self.pick(values, values, order))
 
 
 class _BFloat(ir.Type):
@@ -193,12 +281,4 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def _all(like: Any, value: float) -> Any:
-    return like.type([value] * like.type.count)
-
-
 _BF16_VECTOR = ir.VectorType(_BFloat(), 32)
-_MAGNITUDES = torch.arange(128, dtype=torch.uint8, device="cpu").view(E4M3)
-_BF16_BYTES = _MAGNITUDES.to(torch.bfloat16).abs().view(torch.int8).view(128, 2).T.tolist()
-# The columns of the two operands that x86's interleaving makes of 64. It works within 16 bytes.
-_INTERLEAVED = [[i for i in range(64) if i // 8 % 2 == half] for half in (0, 1)]

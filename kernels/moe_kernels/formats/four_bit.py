@@ -115,7 +115,7 @@ class FourBit(Format):
     def _scale_addresses(self, vectors: "Vectors", row: "Row") -> list[Any]:
         """Those of a step's first and last group."""
         last = max(STEP // self.group_size - 1, 0)
-        return [row.scale, vectors.offset(row.scale, last, row.scale_stride)]
+        return [row.scale, vectors.offset(row.scale, last)]
 
     def _byte_scales(self) -> Tensor:
         """What each byte stands for, in a format whose scales are bytes."""

@@ -80,7 +80,8 @@ class Int4(FourBit):
     def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
         builder, zero = vectors.builder, vectors.all(codes, 8)
         if self.zero_points:
-            zero = vectors.splat(builder.trunc(self._zero_point(vectors, row), codes.type.element))
+            zero = builder.trunc(self._zero_point(vectors, row), codes.type.element)
+            zero = vectors.splat(zero, 16)
         return builder.sitofp(builder.sub(codes, zero), vectors.floats(16))
 
     def _table(self, vectors: "Vectors", row: "Row") -> Any:
