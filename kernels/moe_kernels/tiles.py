@@ -4,11 +4,9 @@ The rule is reasoned from Hopper's limits. It has not been fitted to measurement
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,13 +14,18 @@ from typing import Any
 import torch
 
 from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K
-from moe_kernels.constant import Constant
 from moe_kernels.fp8 import E4M3, cdiv
 from moe_kernels.layer import Layer
+from moe_kernels.plans import Plan as Plan
+from moe_kernels.plans import Tile as Tile
+from moe_kernels.plans import dump_tuning as dump_tuning
+from moe_kernels.plans import load_tuning as load_tuning
 
 DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
 MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
 SPECIALIZED_BLOCK = 128  # the only side of a weight block that the Gluon kernels take
+_TAIL = 32  # tokens; a narrower tail would wait for its weights for just as long
+_MAX_FUSED = 512  # the widest intermediate that may stay on chip
 _MAX_PARTS = 16
 _MOST_TOKENS = 2**30
 _STEPS_PER_ITEM = 16
@@ -35,9 +38,10 @@ class Machine:
     shared_memory: int  # bytes that one program can get
     dependent_launch: bool
     hopper: bool = False
+    l2: int = 0  # bytes
 
 
-H100 = Machine(sms=132, shared_memory=232448, dependent_launch=True, hopper=True)
+H100 = Machine(sms=132, shared_memory=232448, dependent_launch=True, hopper=True, l2=50 * 2**20)
 INTERPRETER = Machine(sms=1, shared_memory=H100.shared_memory, dependent_launch=False)
 
 
@@ -47,7 +51,8 @@ def machine_of(device: torch.device) -> Machine:
         return INTERPRETER
     gpu: Any = torch.cuda.get_device_properties(device)
     memory = gpu.shared_memory_per_block_optin
-    return Machine(gpu.multi_processor_count, memory, gpu.major >= 9, hopper=gpu.major == 9)
+    sms, l2 = gpu.multi_processor_count, gpu.L2_cache_size
+    return Machine(sms, memory, dependent_launch=gpu.major >= 9, hopper=gpu.major == 9, l2=l2)
 
 
 _reserved = ContextVar("reserved multiprocessors", default=0)
@@ -75,40 +80,6 @@ def persistent_programs(device: torch.device, occupancy: int = 1) -> int:
 
 
 Problem = Layer  # what the tiles are chosen for: `Problem.of(experts, top_k)`
-
-
-@dataclass(frozen=True)
-class Tile(Constant):
-    """How one of the two products is cut up.
-
-    Attributes:
-        tokens: Tokens that a program handles at once.
-        rows: Weight rows that it multiplies them by, gate and up rows together.
-        warps: Warps per program.
-        stages: Depth of the pipeline of asynchronous copies.
-        occupancy: Programs launched per multiprocessor.
-    """
-
-    tokens: int
-    rows: int
-    warps: int
-    stages: int
-    occupancy: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`path` is "decode" or "batch". `prefetch` has decode pull weights into L2 early.
-
-    With `specialized`, Hopper's Gluon kernels compute the products. They have their own tiles, and
-    leave these for tensors that they do not take.
-    """
-
-    path: str
-    gate_up: Tile
-    down: Tile
-    prefetch: bool = False
-    specialized: bool = False
 
 
 def choose(layer: Layer, tokens: int, machine: Machine, tuning: str | None = None) -> Plan:
@@ -142,8 +113,8 @@ def token_counts(
 def candidates(layer: Layer, tokens: int, machine: Machine) -> list[Plan]:
     """Plans worth timing, the rule's first.
 
-    Each differs from the rule's plan for its path in one product, so the best `gate_up` and the
-    best `down` of a path can be combined.
+    Other kernels and paths come next. Each of the rest differs from the rule's plan in one product,
+    so the best `gate_up` and the best `down` can be combined.
     """
     rule = choose(layer, tokens, machine)
     if layer.batch_invariant:
@@ -154,6 +125,9 @@ def candidates(layer: Layer, tokens: int, machine: Machine) -> list[Plan]:
         plans.append(_batch_plan(layer, 16, machine))
     if _can_specialize(layer, machine):
         plans += [replace(plan, specialized=True) for plan in plans]
+    if rule.path == "batch":
+        plans += _fused_plans(rule, layer, machine)
+        plans += _chunked_plans(rule, layer, tokens, machine)
     for name in ("gate_up", "down"):
         for tile in _neighbours(rule, name, layer, machine):
             gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
@@ -169,50 +143,39 @@ def specialized_tuning(layer: Layer, machine: Machine) -> str:
     return dump_tuning(zip(firsts, lasts, plans, strict=True))
 
 
+def chunk_bytes(layer: Layer, tokens: int, columns: int) -> int:
+    """What the chunked path touches between two writes to its buffer, with even routing.
+
+    That is the intermediate of `tokens` tokens, and `columns` of their outputs, result and `w2`.
+    """
+    pairs = tokens * layer.top_k * layer.num_held // layer.num_experts
+    w2 = layer.num_held * columns * layer.intermediate * _weight_bits(layer) // 8
+    inner = pairs * layer.intermediate * _operand_bytes(layer)
+    return inner + w2 + (pairs + tokens) * columns * max(_operand_bytes(layer), 2)
+
+
 def parts(hidden: int, tile: Tile, machine: Machine) -> int:
     """How many programs share each weight tile of decode's down product."""
     return max(1, min(machine.sms * tile.occupancy // cdiv(hidden, tile.rows), _MAX_PARTS))
 
 
-def span(hidden: int, intermediate: int, group: int, tile: Tile) -> int:
-    """Weight tiles per item of a batch's down product: a narrow shard's one is too few steps."""
-    row_tiles, most = cdiv(hidden, tile.rows), max(1, _STEPS_PER_ITEM // cdiv(intermediate, group))
+def span(columns: int, intermediate: int, group: int, tile: Tile) -> int:
+    """How many weight tiles make one item of a batch's down product.
+
+    In a narrow shard one tile has too few steps to fill the pipeline, so an item takes several.
+    """
+    row_tiles, most = cdiv(columns, tile.rows), max(1, _STEPS_PER_ITEM // cdiv(intermediate, group))
     return max(count for count in range(1, most + 1) if row_tiles % count == 0)
-
-
-def dump_tuning(ranges: Iterable[tuple[int, int, Plan]]) -> str:
-    """`Experts.tuning` for (first token count, last token count, plan) triples. It is JSON."""
-    return json.dumps(
-        [{"tokens": [first, last], **dataclasses.asdict(plan)} for first, last, plan in ranges]
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def load_tuning(tuning: str) -> tuple[tuple[int, int, Plan], ...]:
-    """The inverse of `dump_tuning`. Raises ValueError for anything else."""
-    try:
-        ranges = []
-        for entry in json.loads(tuning):
-            (first, last), tiles = entry.pop("tokens"), (entry.pop("gate_up"), entry.pop("down"))
-            for number in (first, last, *tiles[0].values(), *tiles[1].values()):
-                if type(number) is not int or number < 1:
-                    raise ValueError(f"{number!r} is not a positive integer")
-            plan = Plan(gate_up=Tile(**tiles[0]), down=Tile(**tiles[1]), **entry)
-            if plan.path not in ("decode", "batch") or {
-                type(plan.prefetch),
-                type(plan.specialized),
-            } != {bool}:
-                raise ValueError(f"no such plan: {plan}")
-            ranges.append((first, last, plan))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"tuning is not what tiles.dump_tuning writes: {error!r}") from error
-    return tuple(ranges)
 
 
 def _can_decode(layer: Layer) -> bool:
     """Decode orders its sums by the whole batch's experts, which it holds in registers."""
     fits = layer.num_experts <= MAX_EXPERTS and layer.top_k <= MAX_TOP_K
     return fits and not layer.batch_invariant and not layer.batched
+
+
+def _can_fuse(layer: Layer) -> bool:
+    return not layer.batched and layer.intermediate <= _MAX_FUSED and layer.group >= MMA_ROWS
 
 
 def _can_specialize(layer: Layer, machine: Machine) -> bool:
@@ -223,6 +186,15 @@ def _can_specialize(layer: Layer, machine: Machine) -> bool:
         and (layer.weight_dtype, layer.scale_rows, layer.group) == (E4M3, block, block)
         and (layer.hidden % (2 * block), layer.intermediate % block) == (0, 0)
     )
+
+
+def _operand_bytes(layer: Layer) -> int:
+    """The size of an activation as it enters a product."""
+    return layer.weight_dtype.itemsize
+
+
+def _weight_bits(layer: Layer) -> int:
+    return 8 * layer.weight_dtype.itemsize
 
 
 def _token_tile_limits(layer: Layer) -> list[tuple[int, int]]:
@@ -268,10 +240,11 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     rows = 256
     if layer.weight_dtype.itemsize == 4 or (layer.scale_rows or 128) % 128:
         rows = 2 * max(layer.group, 64)
-    gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1)
+    tail = _tail(layer, tokens)
+    gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1, tail=tail)
     if tokens < MMA_ROWS:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
-    down = Tile(tokens, 128, warps=4, stages=6, occupancy=2)
+    down = Tile(tokens, 128, warps=4, stages=6, occupancy=2, tail=tail)
     if tokens > MMA_ROWS:
         # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
         narrow = span(layer.hidden, layer.intermediate, layer.group, gate_up) > 1
@@ -287,27 +260,64 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     )
 
 
+def _tail(layer: Layer, tokens: int) -> int:
+    """With a tail, which instruction computes a token depends on the rest of the batch."""
+    return _TAIL if tokens > _TAIL and not layer.batch_invariant else 0
+
+
+def _fused_plans(rule: Plan, layer: Layer, machine: Machine) -> Iterator[Plan]:
+    """This saves a launch and the intermediate's traffic, but has fewer items to share out."""
+    if not _can_fuse(layer):
+        return
+    tokens = min(rule.gate_up.tokens, MMA_ROWS)  # with more, the sums leave no registers over
+    tile = Tile(tokens, 2 * layer.group, warps=8, stages=6, occupancy=1, tail=_tail(layer, tokens))
+    # The intermediate takes room from both pipelines, and the outputs' way to memory from one.
+    width = cdiv(layer.intermediate, layer.group) * layer.group
+    room = machine.shared_memory - tokens * width * _operand_bytes(layer)
+    gate_up = _fit(tile, "batch", "gate_up", layer, replace(machine, shared_memory=room))
+    stages = (room - _SCRATCH - 2 * tokens * 128) // (128 * width * _weight_bits(layer) // 8)
+    rows, stages = (128, stages) if stages > 2 else (64, 2 * stages)
+    if gate_up.stages > 2 and stages > 1:
+        yield Plan("fused", gate_up, replace(tile, rows=rows, stages=min(stages, tile.stages)))
+
+
+def _chunked_plans(rule: Plan, layer: Layer, tokens: int, machine: Machine) -> Iterator[Plan]:
+    """This keeps the outputs out of memory, but reads the weights once for each chunk."""
+    down = _batch_plan(layer, min(rule.down.tokens, MMA_ROWS), machine).down
+    sizes = (2**power for power in range(10, 20))
+    chunk = max((n for n in sizes if chunk_bytes(layer, n, down.rows) <= machine.l2), default=0)
+    pairs = tokens * layer.top_k * layer.num_held // layer.num_experts
+    outputs = pairs * layer.hidden * max(_operand_bytes(layer), 2)
+    weights = layer.num_held * 3 * layer.hidden * layer.intermediate * _weight_bits(layer) // 8
+    if chunk and outputs > machine.l2 and (cdiv(tokens, chunk) - 1) * weights < 2 * outputs:
+        yield Plan("chunked", rule.gate_up, down, chunk=chunk)
+
+
 def _fit(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> Tile:
     """`tile` with as many of its stages as shared memory holds, and two at least."""
+    stages = min(tile.stages, _stages(tile, path, name, layer, machine))
+    return replace(tile, stages=max(2, stages))
+
+
+def _stages(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> int:
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
-    stage = tile.rows * layer.group * layer.weight_dtype.itemsize
+    stage = tile.rows * layer.group * _weight_bits(layer) // 8
     if path == "decode":  # activations wait unquantized, in one buffer fewer
         waiting = (
-            DECODE_TOKENS
-            * layer.group
-            * (4 if name == "down" else max(layer.weight_dtype.itemsize, 2))
+            DECODE_TOKENS * layer.group * (4 if name == "down" else max(_operand_bytes(layer), 2))
         )
         stage, spare = stage + waiting, spare + waiting
     else:
-        stage += tile.tokens * layer.group * layer.weight_dtype.itemsize
+        stage += tile.tokens * layer.group * _operand_bytes(layer)
         if name == "down" and span(layer.hidden, layer.intermediate, layer.group, tile) > 1:
             # Outputs pass through shared memory while the next tile's copies are in flight.
             spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)
-    return replace(tile, stages=max(2, min(tile.stages, spare // stage)))
+    return spare // stage
 
 
 def _neighbours(rule: Plan, name: str, layer: Layer, machine: Machine) -> Iterator[Tile]:
     base: Tile = getattr(rule, name)
+    yield replace(base, tail=0)
     if rule.path == "decode":
         shapes = [(base.tokens, 64, 4), (base.tokens, 128, 4), (base.tokens, 128, 8)]
         occupancies = [1, 2, 3, 4]
@@ -319,18 +329,32 @@ def _neighbours(rule: Plan, name: str, layer: Layer, machine: Machine) -> Iterat
         # Two accumulators and a block's product, against the registers that a thread can get.
         needed = 3 * tokens * rows // 2 // (32 * warps) + 60
         if needed <= min(255, 65536 // (32 * warps * occupancy)):
-            tile = _fit(Tile(tokens, rows, warps, 7, occupancy), rule.path, name, layer, machine)
-            if tile.stages > 2:
-                yield tile
+            tile = Tile(tokens, rows, warps, 7, occupancy, _tail(layer, tokens))
+            # Two stages are enough only beside another program, whose copies fill the gaps.
+            if _stages(tile, rule.path, name, layer, machine) >= (2 if occupancy == 2 else 3):
+                yield _fit(tile, rule.path, name, layer, machine)
 
 
 def _fault(plan: Plan, layer: Layer, tokens: int) -> str | None:
     """What `plan` lacks to compute the right result, if anything."""
     for tile in (plan.gate_up, plan.down):
-        if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps)):
-            return "powers of two for tokens, rows and warps"
+        if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps, tile.tail)):
+            return "powers of two for tokens, rows, warps and tail"
+        if tile.tail and not 16 <= tile.tail < tile.tokens:
+            return "a tail of at least 16 tokens, and fewer than its tile's"
         if tile.rows < MMA_ROWS:
             return f"at least {MMA_ROWS} rows"
+    if bool(plan.chunk) != (plan.path == "chunked") or plan.chunk % 16:
+        return "a chunk that 16 divides on the chunked path, and none on any other"
+    if plan.specialized and plan.path not in ("decode", "batch"):
+        return "the decode or the batch path for the Gluon kernels"
+    if plan.path == "chunked" and (layer.batched or layer.hidden % plan.down.rows):
+        return "another path for this layer"
+    if plan.path == "fused":
+        if not _can_fuse(layer):
+            return "another path for this layer"
+        if (plan.gate_up.rows, plan.gate_up.tokens) != (2 * layer.group, plan.down.tokens):
+            return f"{2 * layer.group} gate and up rows, and as many tokens in both products"
     if plan.path == "decode":
         if not _can_decode(layer):
             return "the batch path for this layer"

@@ -62,5 +62,5 @@ def test_the_last_of_56000_tokens(monkeypatch):
             return sanitizer.sparse(math.prod(size), self.dtype, DEVICE).view(size)
 
         monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-        sanitizer.run_last_programs(monkeypatch, combine, hidden // combine.COLUMNS.value)
+        sanitizer.run_last_programs(monkeypatch, combine, hidden // combine.VALUES)
     case.check(fused_experts(x, case.weights.expand(tokens, 8), ids, case.experts, out=x)[-1:])

@@ -69,12 +69,15 @@ def accumulate(
         # A fresh product for each group, which also keeps FP8's short accumulator out of the sum.
         scale = tl.expand_dims(x_scale, 0 if WEIGHTS_FIRST else 1)
         if w_scale is not None:
-            if len(w_scale.shape) == 0:
-                scale *= w_scale
-            else:
-                scale *= tl.expand_dims(w_scale, 1 if WEIGHTS_FIRST else 0)
+            scale *= by_row(w_scale, WEIGHTS_FIRST)
         total += tl.dot(left, right, input_precision="ieee") * scale
     return total
+
+
+@triton.jit
+def by_row(values: tl.tensor, WEIGHTS_FIRST: tl.constexpr) -> tl.tensor:
+    """A scalar, or a value for each weight row, in a form that broadcasts over such a `total`."""
+    return values if len(values.shape) == 0 else tl.expand_dims(values, 1 if WEIGHTS_FIRST else 0)
 
 
 @triton.jit

@@ -9,47 +9,56 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.fp8 import cdiv
-from moe_kernels.gpu.launch import begin, launch
+from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import Matrices, matrices, row_pointers
+from moe_kernels.gpu.sort import SortedRows
 
-COLUMNS = tl.constexpr(1024)
+VALUES = 1024  # of the result, for each program
 
 
-def combine(outputs: Tensor, weights: Tensor, places: Tensor, out: Tensor, swizzled: bool) -> None:
-    """`places` has each pair's row of `outputs`, or −1."""
+def combine(outputs: Tensor, rows: SortedRows, out: Tensor, swizzled: bool) -> None:
+    """`outputs` has the sorted rows, with as many columns as `out`."""
+    assert rows.weights is not None
     tokens, hidden = out.shape
+    columns = min(next_power_of_two(hidden), VALUES)
     launch(
         combine_kernel,
-        (tokens * cdiv(hidden, COLUMNS.value),),
+        (cdiv(tokens, VALUES // columns) * cdiv(hidden, columns),),
         out.device,
         outputs=outputs,
-        weights=weights,
-        places=places,
+        weights=rows.weights,
+        places=rows.places,
         out=matrices(out),
+        tokens=tokens,
         HIDDEN=hidden,
-        TOP_K=weights.shape[1],
+        TOP_K=rows.weights.shape[1],
+        TOKENS=VALUES // columns,
+        COLUMNS=columns,
         SWIZZLED=swizzled,
     )
 
 
-@triton.jit(do_not_specialize=["weights"])
+@triton.jit(do_not_specialize=["weights", "tokens"])
 def combine_kernel(
     outputs: tl.tensor,
     weights: tl.tensor,
     places: tl.tensor,
     out: Matrices,
+    tokens: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     SWIZZLED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     begin(PDL)
     BLOCKS: tl.constexpr = (HIDDEN + COLUMNS - 1) // COLUMNS
-    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    token = tl.program_id(0) // BLOCKS * TOKENS + tl.arange(0, TOKENS)[:, None]
+    columns = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
+        pair = tl.minimum(token, tokens - 1).to(tl.int64) * TOP_K + choice
         place = tl.load(places + pair).to(tl.int64)
         written = place >= 0
         weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
@@ -61,9 +70,9 @@ def combine_kernel(
         total += values.to(tl.float32) * weight
     total = total.to(out.data.dtype.element_ty)
     if SWIZZLED:
-        total = tl.reshape(swizzle_columns(total[None, :]), (COLUMNS,))
+        total = swizzle_columns(total)
     targets = row_pointers(out, 0, token) + columns.to(tl.int64) * out.stride
-    tl.store(targets, total, columns < HIDDEN)
+    tl.store(targets, total, (token < tokens) & (columns < HIDDEN))
 
 
 @triton.jit

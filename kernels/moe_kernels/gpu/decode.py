@@ -16,24 +16,23 @@ from torch import Tensor
 from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.gpu.arithmetic import accumulate, activate, encode
+from moe_kernels.gpu.arithmetic import activate, encode
 from moe_kernels.gpu.expert_list import MAX_TOKENS, ExpertList, chose, expert_of
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import (
     INPUT_SCALE_ARGUMENTS,
+    TRITON_TYPES,
     Matrices,
-    Weights,
     input_scale_arguments,
     layer_of,
     load_group,
     load_scale,
     matrices,
     row_pointers,
-    weight_scale,
-    weights_of,
 )
 from moe_kernels.gpu.prefetch import prefetch
 from moe_kernels.gpu.schedule import my_items, uniform
+from moe_kernels.gpu.weights import Weights, add_product, finish_rows, weights_of
 
 COLUMNS = tl.constexpr(tiles.DECODE_TOKENS)  # of the matrix instruction
 PREFETCH_LINES = tl.constexpr(256)  # per program; in all, a few microseconds of bandwidth
@@ -83,6 +82,7 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         LAYER=layer,
         TILE=down,
         PARTS=parts,
+        DTYPE=TRITON_TYPES[listed.x.dtype],
         num_warps=down.warps,
     )
 
@@ -160,29 +160,25 @@ def _gate_and_up(
     row_band, column_band, token = row // BAND, column // TILE.tokens, column % TILE.tokens
     w_rows = tl.minimum(feature + row % BAND // 2, LAYER.intermediate - 1)
     w_rows += row % 2 * LAYER.intermediate
-    w_starts = row_pointers(w13.matrix, expert_of(entry), w_rows)
+    expert = expert_of(entry)
     x_starts = row_pointers(x, 0, token)
     present = chose(entry, token)
 
     total = tl.full((TILE.rows, COLUMNS), 0.0, tl.float32)
     for group in tl.range(0, GROUPS, FOLD, num_stages=TILE.stages):
-        w = load_group(
-            w_starts, w13.matrix.stride, group, None,
-            LAYER.hidden, LAYER.group, FOLD, row_band,
-        )  # fmt: skip
         values = load_group(
             x_starts, x.stride, group, present,
             LAYER.hidden, LAYER.group, FOLD, column_band,
         )  # fmt: skip
+        scale = None
         if LAYER.quantized:
             index = tl.minimum(group + column_band, GROUPS - 1) * LAYER.group // X_GROUP
             starts = x_scale + token.to(tl.int64) * scale_row_stride
             scale = load_scale(starts, scale_stride, index, present)
-            w_group = tl.minimum(group + row_band, GROUPS - 1)
-            w_scale = weight_scale(w13, expert_of(entry), w_rows, w_group)
-            total = accumulate(total, values, scale, w, w_scale, True)
-        else:
-            total = accumulate(total, values, None, w, None, True)
+        total = add_product(
+            total, values, scale, w13, None, expert, w_rows, group, True, FOLD, row_band
+        )
+    total = finish_rows(total, w13, expert, w_rows, True)
 
     if FOLD > 1:
         total = tl.where(row_band[:, None] == column_band[None, :], total, 0.0)
@@ -204,13 +200,13 @@ def decode_down_kernel(
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
+    DTYPE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
     tile, part = tl.program_id(0), tl.program_id(1)
-    rows = tile * TILE.rows + tl.arange(0, TILE.rows)
-    w_rows = tl.minimum(rows, LAYER.hidden - 1)
-    scale_rows = tile * TILE.rows if w2.format.value.scale_height % TILE.rows == 0 else w_rows
+    first_row = tile * TILE.rows
+    rows = first_row + tl.arange(0, TILE.rows)
     token = tl.arange(0, COLUMNS)
     # The list is two launches old, so it may be read before the wait for the last one.
     steps = tl.load(entries, cache_modifier=".cg") * GROUPS
@@ -222,20 +218,18 @@ def decode_down_kernel(
     for step in tl.range(first, last, num_stages=2 * TILE.stages - 1):
         slot, group = step // GROUPS, step % GROUPS
         entry = tl.load(entries + 1 + slot)
-        present = chose(entry, token)
-        w_starts = row_pointers(w2.matrix, expert_of(entry), w_rows)
-        w = load_group(w_starts, w2.matrix.stride, group, None, LAYER.intermediate, LAYER.group)
+        expert, present = expert_of(entry), chose(entry, token)
         starts = inner + (slot * tokens + token) * LAYER.intermediate
         values = load_group(starts, 1, group, present, LAYER.intermediate, LAYER.group)
-        values, scale = encode(values, a2_scale, w.dtype, LAYER)
-        scale *= tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
-        if LAYER.quantized:
-            w_scale = weight_scale(w2, expert_of(entry), scale_rows, group)
-            added = accumulate(total, values, scale, w, w_scale, True)
-        else:
-            added = accumulate(total, values, scale, w, None, True)
+        values, scale = encode(values, a2_scale, DTYPE, LAYER)
+        product = add_product(
+            tl.zeros_like(total), values, scale if LAYER.inner_scaled else None,
+            w2, None, expert, first_row, group, True,
+        )  # fmt: skip
+        product = finish_rows(product, w2, expert, first_row, True)
+        weight = tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
         # Not a product with zero: a weight that is not finite must spoil only its own tokens.
-        total = tl.where(present[None, :], added, total)
+        total = tl.where(present[None, :], total + product * weight[None, :], total)
 
     total = tl.trans(total)
     inside = (token < tokens)[:, None] & (rows < LAYER.hidden)[None, :]

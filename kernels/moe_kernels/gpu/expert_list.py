@@ -13,20 +13,13 @@ from torch import Tensor
 
 from moe_kernels import tiles
 from moe_kernels.config import Experts
+from moe_kernels.gpu.first_launch import UNSPECIALIZED, first_launch
 from moe_kernels.gpu.launch import begin, launch
-from moe_kernels.gpu.operands import Matrices, Weights, layer_of, matrices, row_pointers, weights_of
+from moe_kernels.gpu.operands import Matrices, row_pointers
 from moe_kernels.gpu.prefetch import LINE, prefetch
-from moe_kernels.gpu.quantize import VALUES_PER_WARP, quantize, quantized_like
-from moe_kernels.gpu.routing import (
-    CHOICE_ARGUMENTS,
-    Choices,
-    by_warp,
-    dense,
-    layout,
-    score,
-    select,
-    weigh,
-)
+from moe_kernels.gpu.quantize import quantize
+from moe_kernels.gpu.routing import Choices, by_warp, layout, score, select, weigh
+from moe_kernels.gpu.weights import Weights, weights_of
 
 MAX_TOKENS = tl.constexpr(tiles.DECODE_TOKENS)
 PREFETCHERS = 96  # programs; together they ask for about two microseconds of bandwidth
@@ -48,45 +41,25 @@ class ExpertList(NamedTuple):
 def list_experts(
     x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, plan: tiles.Plan
 ) -> ExpertList:
-    tokens, warps = len(x), plan.gate_up.tokens
-    slots = min(tokens * choices.router.top_k, choices.router.experts)
+    slots = min(len(x) * choices.router.top_k, choices.router.experts)
     entries = x.new_empty(1 + slots, dtype=torch.int32)
     slot_weights = x.new_empty((slots, MAX_TOKENS.value), dtype=torch.float32)
-    values, scale, quantizers = quantized_like(x, experts, warps)
+    first = first_launch(x, x_scale, choices, experts, warps=plan.gate_up.tokens)
     prefetchers = PREFETCHERS * (plan.prefetch and tiles.machine_of(x.device).dependent_launch)
     launch(
         list_experts_kernel,
-        (1 + quantizers + prefetchers,),
+        (1 + first.quantizers + prefetchers,),
         x.device,
-        **choices.arguments(),
-        expert_map=dense(experts.expert_map),
-        num_local=experts.num_local,
-        tokens=tokens,
+        **first.arguments,
         entries=entries,
         slot_weights=slot_weights,
-        # The other programs' jobs.
-        x=matrices(x),
-        a13_scale=experts.a13_scale,
-        values=values,
-        scale=scale,
-        quantizers=quantizers,
+        quantizers=first.quantizers,
         w13=weights_of(experts, "w13"),
-        LAYER=layer_of(experts),
-        TOKENS=warps,
-        VALUES=warps * VALUES_PER_WARP,
-        num_warps=warps,
     )
-    if values is None:
-        return ExpertList(x, x_scale, entries, slot_weights)
-    return ExpertList(values, scale, entries, slot_weights)
+    return ExpertList(first.x, first.x_scale, entries, slot_weights)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *CHOICE_ARGUMENTS,
-        *("expert_map", "num_local", "tokens", "slot_weights", "a13_scale", "quantizers"),
-    ]
-)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "slot_weights", "quantizers"])
 def list_experts_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,

@@ -5,12 +5,12 @@ from torch import Tensor
 from moe_kernels import checks, tiles
 from moe_kernels.config import Experts, Routing
 from moe_kernels.gpu import decode, grouped_gemm
+from moe_kernels.gpu.batched import prepare_batched
 from moe_kernels.gpu.combine import combine
 from moe_kernels.gpu.expert_list import list_experts
 from moe_kernels.gpu.hopper import decode as hopper_decode
 from moe_kernels.gpu.hopper import grouped_mlp
 from moe_kernels.gpu.hopper.operands import takes
-from moe_kernels.gpu.quantize import quantize_batched
 from moe_kernels.gpu.routing import Choices, route
 from moe_kernels.gpu.sort import sort_pairs
 from moe_kernels.layer import Layer
@@ -51,17 +51,16 @@ def batched_experts(
         return out
     layer = Layer.of(experts, 1, batched=True)
     plan = tiles.choose(layer, x.shape[1], tiles.machine_of(x.device), experts.tuning)
-    counts = counts.contiguous()
-    x, x_scale = quantize_batched(x, x_scale, counts, experts)
-    inner = grouped_gemm.gate_up(x, x_scale, counts, None, 1, experts, plan.gate_up)
-    grouped_gemm.down(*inner, counts, None, None, experts, out, plan.down)
+    inputs, rows = prepare_batched(x, x_scale, counts, experts, _heights(plan))
+    inner = grouped_gemm.gate_up(*inputs, rows, experts, plan.gate_up)
+    grouped_gemm.down(*inner, rows, experts, out, plan.down)
     return out
 
 
 def _run(
     x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, out: Tensor
 ) -> Tensor:
-    """Only the last launch writes `out` and only earlier ones read `x`, so they may be one."""
+    """On every path `x` is read to its end before `out` is written, so they may be one."""
     tokens, top_k = x.shape[0], choices.router.top_k
     if tokens == 0 or experts.num_local == 0 or experts.num_global == 0:
         return out.zero_()
@@ -71,18 +70,62 @@ def _run(
     if plan.path == "decode":
         products = hopper_decode.decode if specialized else decode.decode
         products(list_experts(x, x_scale, choices, experts, plan), experts, out, plan)
-        return out
-
-    tile_rows = grouped_mlp.TILE_ROWS if specialized else None
-    (x, x_scale), pairs = sort_pairs(x, x_scale, choices, experts, tile_rows)
-    if specialized:
-        outputs = out.new_empty((tokens * top_k, experts.hidden))
-        grouped_mlp.grouped_mlp(x, x_scale, pairs, experts, outputs)
+    elif plan.path == "chunked":
+        _run_in_chunks(x, x_scale, choices, experts, out, plan)
     else:
-        counts, order = pairs.counts, pairs.order
-        inner = grouped_gemm.gate_up(x, x_scale, counts, order, top_k, experts, plan.gate_up)
-        del x, x_scale  # the quantized copy makes room for the outputs
-        outputs = out.new_empty((tokens * top_k, experts.hidden))
-        grouped_gemm.down(*inner, counts, order, pairs.weights, experts, outputs, plan.down)
-    combine(outputs, pairs.weights, pairs.places, out, swizzled=specialized)
+        _run_batch(x, x_scale, choices, experts, out, plan, specialized)
     return out
+
+
+def _run_batch(
+    x: Tensor,
+    x_scale: Tensor | None,
+    choices: Choices,
+    experts: Experts,
+    out: Tensor,
+    plan: tiles.Plan,
+    specialized: bool,
+) -> None:
+    heights = (grouped_mlp.TILE_ROWS, grouped_mlp.TILE_ROWS) if specialized else _heights(plan)
+    inputs, rows = sort_pairs(x, x_scale, choices, experts, heights)
+    if specialized:
+        outputs = out.new_empty((rows.size, experts.hidden))
+        grouped_mlp.grouped_mlp(*inputs, rows, experts, outputs)
+    elif plan.path == "fused":
+        outputs = out.new_empty((rows.size, experts.hidden))
+        grouped_gemm.fused_mlp(*inputs, rows, experts, outputs, plan)
+    else:
+        inner = grouped_gemm.gate_up(*inputs, rows, experts, plan.gate_up)
+        del inputs  # the quantized copy makes room for the outputs
+        outputs = out.new_empty((rows.size, experts.hidden))
+        grouped_gemm.down(*inner, rows, experts, outputs, plan.down)
+    combine(outputs, rows, out, swizzled=specialized)
+
+
+def _run_in_chunks(
+    x: Tensor,
+    x_scale: Tensor | None,
+    choices: Choices,
+    experts: Experts,
+    out: Tensor,
+    plan: tiles.Plan,
+) -> None:
+    """All the outputs pass through one small buffer, which is overwritten while it is in L2."""
+    chunks = []
+    for first in range(0, len(x), plan.chunk):
+        part = slice(first, first + plan.chunk)
+        per_token = x_scale is not None and x_scale.shape[:1] == x.shape[:1]
+        scale = x_scale[part] if x_scale is not None and per_token else x_scale
+        inputs, rows = sort_pairs(x[part], scale, choices.of(part), experts, _heights(plan))
+        chunks.append((grouped_gemm.gate_up(*inputs, rows, experts, plan.gate_up), rows, out[part]))
+
+    width = plan.down.rows
+    outputs = out.new_empty((min(len(x), plan.chunk) * choices.router.top_k, width))
+    for inner, rows, target in chunks:
+        for column in range(0, experts.hidden, width):
+            grouped_gemm.down(*inner, rows, experts, outputs, plan.down, column)
+            combine(outputs, rows, target[:, column : column + width], swizzled=False)
+
+
+def _heights(plan: tiles.Plan) -> tuple[int, int]:
+    return plan.gate_up.tokens, plan.down.tokens

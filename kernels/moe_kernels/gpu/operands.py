@@ -1,6 +1,5 @@
-"""How a kernel is handed a layer's matrices, and how it reads tiles and scales from them."""
+"""How a kernel is handed a layer's constants and tensors, and how it reads groups and scales."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,13 +7,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels.config import Experts
 from moe_kernels.constant import Constant
-from moe_kernels.scales import input_scales, weight_scales
+from moe_kernels.scales import input_scales
 
 INPUT_SCALE_ARGUMENTS = ("x_scale", "scale_expert_stride", "scale_row_stride", "scale_stride")
+TRITON_TYPES = {
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+}
 
 
 @dataclass(frozen=True)
@@ -40,27 +44,6 @@ class Matrices(NamedTuple):
     stride: Any
 
 
-@dataclass(frozen=True)
-class Format(Constant):
-    """The compile-time part of `w13` or `w2`.
-
-    `scale_height` is zero without scales, and `scale_width` where a row has only one.
-    """
-
-    rows: int
-    columns: int
-    scale_height: int = 0
-    scale_width: int = 0
-    up_row: int = 0
-    up_shift: int = 0
-
-
-class Weights(NamedTuple):
-    matrix: Matrices
-    scales: Matrices
-    format: Any
-
-
 def matrices(tensor: Tensor) -> Matrices:
     return Matrices(tensor, *_strides(tensor))
 
@@ -78,28 +61,6 @@ def layer_of(experts: Experts) -> LayerConstants:
     )
 
 
-def weights_of(experts: Experts, name: str) -> Weights:
-    """Strides are compile-time, so that a tile's addresses are immediates and need no registers."""
-    values = getattr(experts, name)
-    matrix = Matrices(values, *_constants(*values.stride()))
-    if not experts.quantized:
-        return Weights(matrix, Matrices(None, *_constants(0, 0, 0)), _format(*values.shape[1:]))
-    grid, height, width, up_shift = weight_scales(experts, name)
-    scales = Matrices(_loadable(grid), *_constants(*grid.stride()))
-    width = width if experts.block_shape else 0
-    up_row = experts.intermediate if name == "w13" else 0
-    return Weights(matrix, scales, _format(*values.shape[1:], height, width, up_row, up_shift))
-
-
-def descriptor_of(values: Tensor, rows: int, columns: int) -> TensorDescriptor | None:
-    """Tiles of [experts, rows, columns] for the copy engine (TMA), if it can address them."""
-    size = values.dtype.itemsize
-    aligned = all(step > 0 and step * size % 16 == 0 for step in values.stride()[:2])
-    if not aligned or values.stride(2) != 1 or values.data_ptr() % 16 or rows > 256:
-        return None
-    return TensorDescriptor(values, list(values.shape), list(values.stride()), [1, rows, columns])
-
-
 def input_scale_arguments(x: Tensor, x_scale: Tensor | None, experts: Experts) -> dict[str, Any]:
     """A kernel's `INPUT_SCALE_ARGUMENTS`, and `X_GROUP`: how many values of `x` share a scale.
 
@@ -110,25 +71,16 @@ def input_scale_arguments(x: Tensor, x_scale: Tensor | None, experts: Experts) -
     width = experts.group
     if x.dtype.itemsize == 1:
         scales = input_scales(x, x_scale, experts)
-        values, width = (_loadable(scales.grid), *_strides(scales.grid)), scales.width
+        values, width = (loadable(scales.grid), *_strides(scales.grid)), scales.width
     return dict(zip(INPUT_SCALE_ARGUMENTS, values, strict=True), X_GROUP=width)
-
-
-@functools.cache
-def _format(*fields: int) -> Any:
-    return tl.constexpr(Format(*fields))
-
-
-@functools.cache
-def _constants(*values: int) -> tuple[Any, ...]:
-    return tuple(map(tl.constexpr, values))
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.ndim == 3 else (0, *tensor.stride())
 
 
-def _loadable(scale: Tensor) -> Tensor:
+def loadable(scale: Tensor) -> Tensor:
+    """Triton has no type for UE8M0, so `load_scale` reads its bytes."""
     return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
 
 
@@ -190,15 +142,3 @@ def load_scale(
     if STORED.is_int():  # UE8M0: a bare exponent, of which zero is subnormal
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     return scale.to(tl.float32)
-
-
-@triton.jit
-def weight_scale(
-    weights: Weights, expert: tl.tensor, rows: tl.tensor, group: tl.tensor
-) -> tl.tensor:
-    """The scale of one row or a vector of them, in their `group`-th run of columns."""
-    FORMAT: tl.constexpr = weights.format.value
-    if FORMAT.up_shift != 0:
-        rows += tl.where(rows >= FORMAT.up_row, FORMAT.up_shift, 0)
-    starts = row_pointers(weights.scales, expert, rows // FORMAT.scale_height)
-    return load_scale(starts, weights.scales.stride, group if FORMAT.scale_width else 0, None)

@@ -8,11 +8,9 @@ from torch import Tensor
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import E4M3, cdiv
 from moe_kernels.gpu.arithmetic import encode
-from moe_kernels.gpu.launch import begin, launch
-from moe_kernels.gpu.operands import Matrices, layer_of, load_group, matrices, row_pointers
+from moe_kernels.gpu.operands import Matrices, load_group, row_pointers
 
 VALUES_PER_WARP = 1024
-MAX_PROGRAMS = 64  # per expert of the batched layout, most of whose capacity is unused
 
 
 def quantized_like(
@@ -25,52 +23,6 @@ def quantized_like(
     scale = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
     programs = cdiv(x.shape[-2] * groups * experts.group, warps * VALUES_PER_WARP)
     return x.new_empty(x.shape, dtype=E4M3), scale, programs
-
-
-def quantize_batched(
-    x: Tensor, x_scale: Tensor | None, counts: Tensor, experts: Experts
-) -> tuple[Tensor, Tensor | None]:
-    """The used rows of [experts, capacity, hidden] as the first product takes them."""
-    warps = 4
-    values, scale, programs = quantized_like(x, experts, warps)
-    if values is None:
-        return x, x_scale
-    launch(
-        quantize_batched_kernel,
-        (min(programs, MAX_PROGRAMS), x.shape[0]),
-        x.device,
-        x=matrices(x),
-        a13_scale=experts.a13_scale,
-        values=values,
-        scale=scale,
-        counts=counts,
-        capacity=x.shape[1],
-        LAYER=layer_of(experts),
-        VALUES=warps * VALUES_PER_WARP,
-        num_warps=warps,
-    )
-    return values, scale
-
-
-@triton.jit(do_not_specialize=["a13_scale", "counts", "capacity"])
-def quantize_batched_kernel(
-    x: Matrices,
-    a13_scale: tl.tensor,
-    values: tl.tensor,
-    scale: tl.tensor,
-    counts: tl.tensor,
-    capacity: tl.tensor,
-    LAYER: tl.constexpr,
-    VALUES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    begin(PDL)
-    expert = tl.program_id(1)
-    used = tl.minimum(tl.maximum(tl.load(counts + expert), 0), capacity).to(tl.int32)
-    GROUPS: tl.constexpr = (LAYER.hidden + LAYER.group - 1) // LAYER.group
-    blocks = tl.cdiv(used * GROUPS, VALUES // LAYER.group)
-    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
-        quantize(x, a13_scale, values, scale, block, used, LAYER, VALUES, expert, expert * capacity)
 
 
 @triton.jit

@@ -106,6 +106,14 @@ class Choices(NamedTuple):
         ids = self.logits.new_empty(shape, dtype=torch.int32)
         return self._replace(weights=weights, ids=ids), weights, ids
 
+    def of(self, tokens: slice) -> "Choices":
+        """Those of some of the tokens."""
+        logits, padding, weights, ids = (
+            None if tensor is None else tensor[tokens]
+            for tensor in (self.logits, self.padding, self.weights, self.ids)
+        )
+        return Choices(self.router, logits, self.bias, padding, weights, ids)
+
     def arguments(self) -> dict[str, Any]:
         """A kernel's `ROUTER`, and its `CHOICE_ARGUMENTS`."""
         tensors = self._asdict()

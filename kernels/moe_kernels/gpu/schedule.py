@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 BAND = tl.constexpr(8)  # token tiles that sweep the weights together, to share them in L2
+# With no more weight tiles than this, several token tiles run at once anyway, and need no bands.
+FEW_WEIGHT_TILES = tl.constexpr(32)
 
 
 @triton.jit
@@ -29,40 +31,16 @@ def my_items(items: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def expert_sizes(
-    counts: tl.tensor,
-    num_local: tl.tensor,
-    capacity: tl.tensor,
-    TOKENS: tl.constexpr,
-    BINS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each expert's rows, and how many token tiles they make in all."""
-    expert = tl.arange(0, BINS)
-    sizes = tl.load(counts + expert, expert < num_local, other=0)
-    sizes = tl.minimum(tl.maximum(sizes, 0), capacity).to(tl.int32)
-    return sizes, uniform(tl.sum(tl.cdiv(sizes, TOKENS)))
-
-
-@triton.jit
 def split_item(
     item: tl.tensor, token_tiles: tl.tensor, WEIGHT_TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """An item's token tile and weight tile."""
-    first = item // (BAND * WEIGHT_TILES) * BAND
-    within = item % (BAND * WEIGHT_TILES)
-    height = tl.minimum(token_tiles - first, BAND)
-    return first + within % height, within // height
-
-
-@triton.jit
-def locate(
-    sizes: tl.tensor, token_tile: tl.tensor, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A token tile's expert, its first row among all and among the expert's, and its row count."""
-    ends = tl.cumsum(tl.cdiv(sizes, TOKENS), 0)
-    earlier = ends <= token_tile
-    expert = uniform(tl.sum(earlier.to(tl.int32)))
-    size = uniform(tl.sum(tl.where(tl.arange(0, sizes.shape[0]) == expert, sizes, 0)))
-    offset = (token_tile - uniform(tl.max(tl.where(earlier, ends, 0)))) * TOKENS
-    first = uniform(tl.sum(tl.where(earlier, sizes, 0))) + offset
-    return expert, first, offset, tl.minimum(size - offset, TOKENS)
+    if WEIGHT_TILES <= FEW_WEIGHT_TILES:
+        token_tile = (tl.cast(item, tl.uint32) // WEIGHT_TILES).to(tl.int32)
+        weight_tile = item - token_tile * WEIGHT_TILES
+    else:
+        first = item // (BAND * WEIGHT_TILES) * BAND
+        within = item % (BAND * WEIGHT_TILES)
+        height = tl.minimum(token_tiles - first, BAND)
+        token_tile, weight_tile = first + within % height, within // height
+    return token_tile, weight_tile

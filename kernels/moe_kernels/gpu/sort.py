@@ -1,8 +1,7 @@
 """A batch's first two launches: route, count and quantize; then sort the pairs by expert.
 
 A pair is one choice of one token, numbered `token * top_k + choice`. The sort is a counting sort
-over chunks of tokens. Integer atomics order the pairs within a chunk, so that order may change
-between runs; no result depends on it, because a product treats all the rows of a tile alike.
+over chunks of tokens. It is stable, so a pair lands in the same row of the same tile on every run.
 """
 
 from typing import NamedTuple
@@ -14,69 +13,77 @@ from torch import Tensor
 
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
+from moe_kernels.gpu.first_launch import UNSPECIALIZED, first_launch
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
-from moe_kernels.gpu.operands import Matrices, layer_of, matrices
-from moe_kernels.gpu.quantize import VALUES_PER_WARP, quantize, quantized_like
-from moe_kernels.gpu.routing import CHOICE_ARGUMENTS, Choices, dense, route_block
-from moe_kernels.gpu.table import new_table, write_table
+from moe_kernels.gpu.operands import Matrices
+from moe_kernels.gpu.quantize import quantize
+from moe_kernels.gpu.routing import Choices, route_block
+from moe_kernels.gpu.table import Tables, write_tables
 
 WARPS = 16  # each routes one token at a time
-MAX_CHUNKS = 128  # every sorting program reads every chunk's counts, so they must stay few
-PAIRS_PER_BLOCK = tl.constexpr(512)
+# Every sorting program reads every chunk's counts, so chunks must stay few. There is about one for
+# each multiprocessor, and a second only once the first would need more than `FEW_ROUNDS`.
+FEW_CHUNKS, MAX_CHUNKS, FEW_ROUNDS = 128, 256, 4
+RANKED_PAIRS = tl.constexpr(128)  # at a time, each against all the others
+PLACED_PAIRS = tl.constexpr(512)
 COUNTS_PER_BLOCK = tl.constexpr(16384)
 
 
-class SortedPairs(NamedTuple):
-    weights: Tensor  # [tokens, top_k]
-    order: Tensor  # [pairs]: pairs by local expert; those of no local expert are left out
-    places: Tensor  # [pairs]: where each pair is in `order`, or −1
-    counts: Tensor  # [local experts]
-    table: Tensor | None  # see `table.py`
+class SortedRows(NamedTuple):
+    """The rows of a batch's products, which are grouped by expert.
+
+    Attributes:
+        size: How many there can be.
+        weights: [tokens, top_k], the routing weights.
+        order: [pairs], each row's pair. Pairs of no local expert have no row.
+        places: [pairs], each pair's row, or −1.
+        capacity: The rows of each expert in the batched layout, which has none of those three.
+    """
+
+    size: int
+    tables: Tables
+    weights: Tensor | None = None
+    order: Tensor | None = None
+    places: Tensor | None = None
+    capacity: int = 0
 
 
 def routing_rounds(tokens: int) -> int:
     """The blocks of tokens that each program routes, one after the other."""
-    return cdiv(tokens, MAX_CHUNKS * WARPS)
+    rounds = min(cdiv(tokens, FEW_CHUNKS * WARPS), FEW_ROUNDS)
+    return max(rounds, cdiv(tokens, MAX_CHUNKS * WARPS))
+
+
+def bins_for(num_local: int) -> int:
+    return max(32, next_power_of_two(num_local))
 
 
 def sort_pairs(
-    x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, tile_rows: int | None
-) -> tuple[tuple[Tensor, Tensor | None], SortedPairs]:
+    x: Tensor, x_scale: Tensor | None, choices: Choices, experts: Experts, heights: tuple[int, int]
+) -> tuple[tuple[Tensor, Tensor | None], SortedRows]:
     """Also returns `x` and its scales as the first product takes them.
 
-    With `tile_rows`, the sort writes a table of tiles that have so many rows.
+    `heights` are those of the two products' token tiles.
     """
     choices, weights, ids = choices.stored()
-    tokens, pairs = len(x), ids.numel()
-    chunk = routing_rounds(tokens) * WARPS
-    chunks, bins = cdiv(tokens, chunk), max(32, next_power_of_two(experts.num_local))
+    pairs, chunk = ids.numel(), routing_rounds(len(x)) * WARPS
+    chunks, bins = cdiv(len(x), chunk), bins_for(experts.num_local)
     local, rank, order, places = (x.new_empty(pairs, dtype=torch.int32) for _ in range(4))
-    histograms = x.new_empty((chunks, bins), dtype=torch.int32)
-    counts = x.new_empty(experts.num_local, dtype=torch.int32)
-    table = new_table(x, pairs, experts.num_local, tile_rows) if tile_rows else None
-    values, scale, quantizers = quantized_like(x, experts, WARPS)
+    counted = {
+        "local": local,
+        "rank": rank,
+        "histograms": x.new_empty((chunks, bins), dtype=torch.int32),
+        "BINS": bins,
+    }
+    tables = Tables.new(x, pairs, experts.num_local, heights)
+    first = first_launch(x, x_scale, choices, experts, WARPS)
     launch(
         prepare_kernel,
-        (chunks + quantizers,),
+        (chunks + first.quantizers,),
         x.device,
-        **choices.arguments(),
-        expert_map=dense(experts.expert_map),
-        num_local=experts.num_local,
-        tokens=tokens,
+        **first.arguments,
+        **counted,
         chunk=chunk,
-        local=local,
-        rank=rank,
-        histograms=histograms,
-        # The other programs' jobs.
-        x=matrices(x),
-        a13_scale=experts.a13_scale,
-        values=values,
-        scale=scale,
-        LAYER=layer_of(experts),
-        BINS=bins,
-        TOKENS=WARPS,
-        VALUES=WARPS * VALUES_PER_WARP,
-        num_warps=WARPS,
         # Left alone, ptxas keeps to 64 registers, which a warp's scores can outgrow.
         maxnreg=128 if choices.router.experts >= 512 else None,
     )
@@ -84,30 +91,18 @@ def sort_pairs(
         sort_kernel,
         (chunks,),
         x.device,
-        local=local,
-        rank=rank,
-        histograms=histograms,
-        order=order,
-        places=places,
-        counts=counts,
-        table=table,
-        num_local=experts.num_local,
+        **counted,
         pairs=pairs,
         chunk_pairs=chunk * choices.router.top_k,
-        BINS=bins,
-        TILE_ROWS=tile_rows,
+        order=order,
+        places=places,
+        **tables.arguments(),
         num_warps=WARPS,
     )
-    inputs = (x, x_scale) if values is None else (values, scale)
-    return inputs, SortedPairs(weights, order, places, counts, table)
+    return (first.x, first.x_scale), SortedRows(pairs, tables, weights, order, places)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *CHOICE_ARGUMENTS,
-        *("a13_scale", "expert_map", "num_local", "tokens", "chunk"),
-    ]
-)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "chunk"])
 def prepare_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -147,37 +142,51 @@ def prepare_kernel(
                     logits, logits_stride, bias, padding, weights, ids,
                     token, tokens, ROUTER, TOKENS,
                 )  # fmt: skip
-        tl.debug_barrier()  # other threads than wrote them read the ids and add to the zeros
+        tl.debug_barrier()  # other threads than wrote them read the ids and the zeros
 
-        for start in range(first * ROUTER.top_k, last * ROUTER.top_k, PAIRS_PER_BLOCK):
-            pair = start + tl.arange(0, PAIRS_PER_BLOCK)
+        for start in range(first * ROUTER.top_k, last * ROUTER.top_k, RANKED_PAIRS):
+            pair = start + tl.arange(0, RANKED_PAIRS)
             inside = pair < last * ROUTER.top_k
             expert = tl.load(ids + pair, inside, other=-1)
             if expert_map is not None:
                 known = (expert >= 0) & (expert < ROUTER.experts)
                 expert = tl.load(expert_map + expert, known, other=-1)
-            mine = (expert >= 0) & (expert < num_local)
-            before = tl.atomic_add(histogram + expert, 1, mine, sem="relaxed", scope="cta")
-            tl.store(local + pair, tl.where(mine, expert, -1), inside)
-            tl.store(rank + pair, before, mine)
+            expert = tl.where((expert >= 0) & (expert < num_local), expert, -1).to(tl.int32)
+            tl.store(local + pair, expert, inside)
+            tl.store(rank + pair, _count(histogram, expert), inside)
     elif values is not None:
         quantize(x, a13_scale, values, scale, program - chunks, tokens, LAYER, VALUES)
 
 
-@triton.jit(do_not_specialize=["num_local", "pairs", "chunk_pairs"])
+@triton.jit
+def _count(histogram: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """Add some pairs to `histogram`, and return how many pairs of its expert precede each."""
+    counted = tl.load(histogram + expert, expert >= 0, other=0, cache_modifier=".cg")
+    index = tl.arange(0, expert.shape[0])
+    same = expert[:, None] == expert[None, :]
+    before = counted + tl.sum((same & (index[:, None] < index[None, :])).to(tl.int32), 0)
+    after = counted + tl.sum(same.to(tl.int32), 0)
+    # All the pairs of an expert read one count and write one count, with barriers in between.
+    tl.debug_barrier()
+    tl.store(histogram + expert, after, expert >= 0)
+    tl.debug_barrier()
+    return before
+
+
+@triton.jit(do_not_specialize=["pairs", "chunk_pairs"])
 def sort_kernel(
     local: tl.tensor,
     rank: tl.tensor,
     histograms: tl.tensor,
     order: tl.tensor,
     places: tl.tensor,
-    counts: tl.tensor,
-    table: tl.tensor,
-    num_local: tl.tensor,
+    gate_up_table: tl.tensor,
+    down_table: tl.tensor,
     pairs: tl.tensor,
     chunk_pairs: tl.tensor,
     BINS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
+    GATE_UP_HEIGHT: tl.constexpr,
+    DOWN_HEIGHT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Place one chunk's pairs: after those of lower experts, then after those of lower chunks."""
@@ -195,14 +204,11 @@ def sort_kernel(
     totals = tl.sum(everyone, 0)
     firsts = tl.cumsum(totals, 0) - totals
     offsets = firsts + tl.sum(earlier, 0)
-    if table is not None:
-        write_table(table, firsts, totals, TILE_ROWS)
-    if program == 0:
-        tl.store(counts + bins, totals, bins < num_local)
+    write_tables(gate_up_table, down_table, firsts, totals, GATE_UP_HEIGHT, DOWN_HEIGHT)
 
     last = tl.minimum((program + 1) * chunk_pairs, pairs)
-    for start in range(program * chunk_pairs, last, PAIRS_PER_BLOCK):
-        pair = start + tl.arange(0, PAIRS_PER_BLOCK)
+    for start in range(program * chunk_pairs, last, PLACED_PAIRS):
+        pair = start + tl.arange(0, PLACED_PAIRS)
         expert = tl.load(local + pair, pair < last, other=-1)
         place = tl.gather(offsets, tl.maximum(expert, 0), 0)
         place += tl.load(rank + pair, expert >= 0, other=0)

@@ -30,7 +30,7 @@ from moe_kernels.gpu.hopper.ring import SIDE_ROWS, Operands, Ring
 from moe_kernels.gpu.launch import begin, launch
 from moe_kernels.gpu.operands import layer_of
 from moe_kernels.gpu.schedule import BAND
-from moe_kernels.gpu.sort import SortedPairs
+from moe_kernels.gpu.sort import SortedRows
 
 TILE_ROWS = 2 * SIDE_ROWS.value
 STAGES = 4  # as many as shared memory holds
@@ -68,13 +68,13 @@ class Results(NamedTuple):
 def grouped_mlp(
     x: Tensor,
     x_scale: Tensor | None,
-    pairs: SortedPairs,
+    rows: SortedRows,
     experts: Experts,
     outputs: Tensor,
 ) -> None:
     """Write row r of `outputs` for the pair `order[r]`, with `combine.swizzle_columns` applied."""
-    assert x_scale is not None
-    order, top_k = pairs.order, pairs.weights.shape[1]
+    assert x_scale is not None and rows.weights is not None
+    top_k = rows.weights.shape[1]
     sms, groups = tiles.machine_of(x.device).sms, experts.intermediate // GROUP.value
     pairs_of_strips = experts.hidden // (2 * GROUP.value)
     most = max(1, DOWN_STEPS // groups)
@@ -91,10 +91,10 @@ def grouped_mlp(
         w13_scale=experts.w13_scale,
         w2=_strips_of(experts.w2),
         w2_scale=experts.w2_scale,
-        table=pairs.table,
-        order=order,
-        inner=x.new_empty((len(order), experts.intermediate)),
-        inner_scale=x_scale.new_empty((len(order), groups)),
+        table=rows.tables.gate_up,
+        order=rows.order,
+        inner=x.new_empty((rows.size, experts.intermediate)),
+        inner_scale=x_scale.new_empty((rows.size, groups)),
         outputs=outputs,
         LAYER=layer_of(experts),
         WORK=work,
