@@ -73,7 +73,7 @@ def _contenders(
     ) -> tuple[Any, ...]:
         """Weights count once, and whatever a launch hands to the next is written and read once."""
         outputs = 2 * pairs * experts.hidden * x.itemsize * stores
-        handed = x.numel() * experts.quantized + pairs * experts.intermediate * inner_bytes
+        handed = x.numel() * experts.fp8_activations + pairs * experts.intermediate * inner_bytes
         weights = int(rows.count_nonzero()) * weight_bytes(experts) / experts.num_local
         computed = int((-(-rows // tile_rows)).sum()) * tile_rows
         total = weights + 2 * x.nbytes + 2 * handed + outputs
@@ -110,7 +110,9 @@ def _vllm_tiles(experts: Experts, top_k: int, tokens: int) -> dict[str, int]:
 
     sizes = (experts.num_local, experts.intermediate, experts.hidden, top_k)
     block = experts.block_shape and list(experts.block_shape)
-    return get_default_config(tokens, *sizes, "fp8_w8a8" if experts.quantized else None, block)
+    return get_default_config(
+        tokens, *sizes, "fp8_w8a8" if experts.fp8_activations else None, block
+    )
 
 
 def _launch_vllm(x: Tensor, experts: Experts, top_k: int, config: dict[str, int]) -> None:
@@ -124,7 +126,11 @@ def _launch_vllm(x: Tensor, experts: Experts, top_k: int, config: dict[str, int]
     )
     for name, rows, repeats in (("w13", len(x), top_k), ("w2", pairs, 1)):
         w, w_scale = getattr(experts, name), getattr(experts, f"{name}_scale")
-        scale = offline.empty(rows, cdiv(w.shape[2], experts.group)) if experts.quantized else None
+        scale = (
+            offline.empty(rows, cdiv(w.shape[2], experts.group))
+            if experts.fp8_activations
+            else None
+        )
         weights = offline.empty(len(x), top_k) if name == "w2" else None
         invoke_fused_moe_triton_kernel(
             offline.empty(rows, w.shape[2], dtype=w.dtype),

@@ -4,13 +4,14 @@ It needs a process without TRITON_INTERPRET, which then compiles in place of eve
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_kernels import Experts, Layer, Routing, fp8, tiles
+from moe_kernels import Experts, Layer, Routing, shapes, tiles
 
 # By compute capability: an A100, an L40S, an H100, a B200 and an RTX PRO 6000.
 MACHINES = {
@@ -57,21 +58,15 @@ def empty(*size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.empty(size, dtype=dtype, device="meta")
 
 
-def layer_of(shape: Layer, **options: Any) -> tuple[Routing, Experts]:
-    """A layer whose tensors have no memory."""
-    count, hidden, inner = shape.num_local or shape.num_experts, shape.hidden, shape.intermediate
-    dtype, block, weight_format = shape.weight_dtype, shape.block_shape, shape.format
-    for name, rows, columns in (("w13", 2 * inner, hidden), ("w2", hidden, inner)):
-        options[name] = empty(count, rows, columns, dtype=dtype)
-        grid = (fp8.cdiv(rows, block[0]), fp8.cdiv(columns, block[1])) if block else (rows, 1)
-        if dtype == fp8.E4M3:
-            options[f"{name}_scale"] = empty(
-                count, *(() if weight_format == "fp8_tensor" else grid)
-            )
-    if weight_format == "fp8_tensor":
-        options |= {"a13_scale": empty(), "a2_scale": empty()}
-    if shape.num_local:
-        options["expert_map"] = empty(shape.num_experts, dtype=torch.int32)
-    bias = empty(shape.num_experts) if shape.biased else None
-    routing = Routing(**{**vars(shape.routing), "e_score_correction_bias": bias})
-    return routing, Experts(block_shape=block, **options)
+def layer_of(layer: Layer) -> tuple[Routing, Experts]:
+    """A layer whose tensors have no memory. They are shaped after those of one real expert."""
+    one = shapes.Inputs("cpu").experts(replace(layer, num_experts=1, num_local=None))
+    tensors = {
+        name: empty(*(layer.num_held, *value.shape[1:])[: value.ndim], dtype=value.dtype)
+        for name, value in vars(one).items()
+        if isinstance(value, torch.Tensor)
+    }
+    if layer.num_local:
+        tensors["expert_map"] = empty(layer.num_experts, dtype=torch.int32)
+    bias = empty(layer.num_experts) if layer.biased else None
+    return replace(layer.routing, e_score_correction_bias=bias), replace(one, **tensors)  # type: ignore[arg-type]

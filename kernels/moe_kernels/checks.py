@@ -143,20 +143,6 @@ def check_batched_experts(
     check_apart(out, counts=counts, x_scale=x_scale, **vars(experts))
 
 
-def basic(experts: Experts) -> bool:
-    """Whether every field from `weight_format` on has its default."""
-    fields = dataclasses.fields(Experts)[13:]
-    return (
-        all(
-            getattr(experts, f.name) is f.default or getattr(experts, f.name) == f.default
-            if not isinstance(getattr(experts, f.name), Tensor)
-            else False
-            for f in fields
-        )
-        and experts.activation in ACTIVATIONS[:3]
-    )
-
-
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the ranges of addresses that two tensors span have any in common."""
     if first.is_meta or first.numel() == 0 or second.numel() == 0:

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_unary
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moe_kernels import checks
-from moe_kernels.backend import backend_of, interpreting, runs_triton
+from moe_kernels.backend import backend_of, interpreting
 from moe_kernels.config import Experts, Routing
 
 
@@ -153,17 +153,6 @@ def _needs_no_dispatch(tensors: tuple[Tensor | None, ...], *descriptions: Any) -
     )
 
 
-def _experts(x: Tensor, *fields: Any) -> Experts:
-    experts = Experts(*fields)
-    if runs_triton(x.device) and not checks.basic(experts):
-        checks.check_experts(experts)
-        raise ValueError(
-            "experts has 4-bit weights, biases or another form of MLP; the Triton kernels need "
-            "FP8 or float weights with a gated SiLU or GELU"
-        )
-    return experts
-
-
 def _grouped_topk(logits: Tensor, padding: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     return backend_of(logits).grouped_topk(logits, Routing(*fields), padding=padding)
 
@@ -178,19 +167,19 @@ def _fake_grouped_topk(
 def _fused_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, weights: Tensor, ids: Tensor, *fields: Any
 ) -> None:
-    backend_of(x).fused_experts(x, weights, ids, _experts(x, *fields), x_scale=x_scale, out=out)
+    backend_of(x).fused_experts(x, weights, ids, Experts(*fields), x_scale=x_scale, out=out)
 
 
 def _fused_moe(x: Tensor, logits: Tensor, padding: Tensor | None, *fields: Any) -> Tensor:
     split = len(_ROUTING_FIELDS)
-    routing, experts = Routing(*fields[:split]), _experts(x, *fields[split:])
+    routing, experts = Routing(*fields[:split]), Experts(*fields[split:])
     return backend_of(x).fused_moe(x, logits, routing, experts, padding=padding)
 
 
 def _batched_experts(
     out: Tensor, x: Tensor, x_scale: Tensor | None, counts: Tensor, *fields: Any
 ) -> None:
-    backend_of(x).batched_experts(x, counts, _experts(x, *fields), x_scale=x_scale, out=out)
+    backend_of(x).batched_experts(x, counts, Experts(*fields), x_scale=x_scale, out=out)
 
 
 _LIBRARY = torch.library.Library("moe_plugin", "FRAGMENT")

@@ -1,4 +1,4 @@
-"""What a plan for the GPU kernels is, and its JSON form. `tiles.py` chooses among plans."""
+"""What a plan for the GPU kernels is, what it needs, and its JSON form. `tiles.py` chooses one."""
 
 import dataclasses
 import functools
@@ -6,9 +6,17 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
+from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K
 from moe_kernels.constant import Constant
+from moe_kernels.formats import Format
+from moe_kernels.layer import Layer
 
 PATHS = ("decode", "batch", "fused", "chunked")
+DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
+MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
+_MAX_FUSED = 512  # the widest intermediate that may stay on chip
 
 
 @dataclass(frozen=True)
@@ -82,3 +90,64 @@ def load_tuning(tuning: str) -> tuple[tuple[int, int, Plan], ...]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"tuning is not what tiles.dump_tuning writes: {error!r}") from error
     return tuple(ranges)
+
+
+def step_columns(format: Format, operand_dtype: torch.dtype, group: int) -> int:
+    """The columns that a product takes in one step: `Experts.group`, or more of packed weights.
+
+    A group of those is only 32 bytes of a row. In bf16 it has no scale, so a step can take two.
+    """
+    return 2 * group if format.bits < 8 and operand_dtype == torch.bfloat16 else group
+
+
+def step_of(layer: Layer) -> int:
+    return step_columns(layer.weight_format, layer.operand_dtype, layer.group)
+
+
+def can_decode(layer: Layer) -> bool:
+    """Decode orders its sums by the whole batch's experts, which it holds in registers.
+
+    It adds up the weights of an expert that a token names twice, so they must multiply outputs.
+    """
+    if layer.weights_on_input and layer.top_k > 1:
+        return False
+    fits = layer.num_experts <= MAX_EXPERTS and layer.top_k <= MAX_TOP_K
+    return fits and not layer.batch_invariant and not layer.batched
+
+
+def can_fuse(layer: Layer) -> bool:
+    return not layer.batched and layer.intermediate <= _MAX_FUSED and step_of(layer) >= MMA_ROWS
+
+
+def lacking(plan: Plan, layer: Layer, tokens: int) -> str | None:
+    """What `plan` lacks to compute the right result, if anything."""
+    for tile in (plan.gate_up, plan.down):
+        if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps, tile.tail)):
+            return "powers of two for tokens, rows, warps and tail"
+        if tile.tail and not 16 <= tile.tail < tile.tokens:
+            return "a tail of at least 16 tokens, and fewer than its tile's"
+        if tile.rows < MMA_ROWS:
+            return f"at least {MMA_ROWS} rows"
+    if bool(plan.chunk) != (plan.path == "chunked") or plan.chunk % 16:
+        return "a chunk that 16 divides on the chunked path, and none on any other"
+    if plan.specialized and plan.path not in ("decode", "batch"):
+        return "the decode or the batch path for the Gluon kernels"
+    if plan.path == "chunked" and (layer.batched or layer.hidden % plan.down.rows):
+        return "another path for this layer"
+    if plan.path == "fused":
+        if not can_fuse(layer):
+            return "another path for this layer"
+        if (plan.gate_up.rows, plan.gate_up.tokens) != (2 * step_of(layer), plan.down.tokens):
+            return f"{2 * step_of(layer)} gate and up rows, and as many tokens in both products"
+    if plan.path == "decode":
+        if not can_decode(layer):
+            return "the batch path for this layer"
+        if not max(tokens, 4) <= plan.gate_up.tokens <= plan.down.tokens == DECODE_TOKENS:
+            return f"{max(tokens, 4)} to 16 tokens in gate_up, and 16 in down"
+    elif plan.prefetch:
+        return "the decode path to prefetch"
+    elif min(plan.gate_up.tokens, plan.down.tokens) < 16:
+        return "at least 16 tokens per tile"
+    elif plan.gate_up.rows < 2 * step_of(layer):
+        return f"at least {2 * step_of(layer)} gate and up rows, to quantize whole groups"
+    return None

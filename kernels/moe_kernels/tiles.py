@@ -13,19 +13,18 @@ from typing import Any
 
 import torch
 
-from moe_kernels.config import MAX_EXPERTS, MAX_TOP_K
 from moe_kernels.fp8 import E4M3, cdiv
 from moe_kernels.layer import Layer
+from moe_kernels.plans import DECODE_TOKENS as DECODE_TOKENS
+from moe_kernels.plans import MMA_ROWS as MMA_ROWS
 from moe_kernels.plans import Plan as Plan
 from moe_kernels.plans import Tile as Tile
+from moe_kernels.plans import can_decode, can_fuse, lacking, step_of
 from moe_kernels.plans import dump_tuning as dump_tuning
 from moe_kernels.plans import load_tuning as load_tuning
 
-DECODE_TOKENS = 16  # the decode path's token axis, which it folds when there are fewer
-MMA_ROWS = 64  # Hopper's matrix instruction takes this many rows per four warps
 SPECIALIZED_BLOCK = 128  # the only side of a weight block that the Gluon kernels take
 _TAIL = 32  # tokens; a narrower tail would wait for its weights for just as long
-_MAX_FUSED = 512  # the widest intermediate that may stay on chip
 _MAX_PARTS = 16
 _MOST_TOKENS = 2**30
 _STEPS_PER_ITEM = 16
@@ -86,12 +85,12 @@ def choose(layer: Layer, tokens: int, machine: Machine, tuning: str | None = Non
     """The plan that a call gets: `tuning`'s if it covers `tokens`, else the rule's."""
     for first, last, plan in load_tuning(tuning) if tuning is not None else ():
         if first <= tokens <= last:
-            if fault := _fault(plan, layer, tokens):
+            if fault := lacking(plan, layer, tokens):
                 raise ValueError(
                     f"tuning for {first} to {last} tokens cannot run: it needs {fault}"
                 )
             return plan if _can_specialize(layer, machine) else replace(plan, specialized=False)
-    if tokens <= DECODE_TOKENS and _can_decode(layer):
+    if tokens <= DECODE_TOKENS and can_decode(layer):
         return _decode_plan(layer, next(t for t in (4, 8, 16) if t >= tokens), machine)
     return _batch_plan(layer, _token_tile(layer, tokens), machine)
 
@@ -132,7 +131,7 @@ def candidates(layer: Layer, tokens: int, machine: Machine) -> list[Plan]:
         for tile in _neighbours(rule, name, layer, machine):
             gate_up, down = (tile, rule.down) if name == "gate_up" else (rule.gate_up, tile)
             plans.append(replace(rule, gate_up=gate_up, down=down))
-    return [plan for plan in dict.fromkeys(plans) if not _fault(plan, layer, tokens)]
+    return [plan for plan in dict.fromkeys(plans) if not lacking(plan, layer, tokens)]
 
 
 def specialized_tuning(layer: Layer, machine: Machine) -> str:
@@ -149,9 +148,9 @@ def chunk_bytes(layer: Layer, tokens: int, columns: int) -> int:
     That is the intermediate of `tokens` tokens, and `columns` of their outputs, result and `w2`.
     """
     pairs = tokens * layer.top_k * layer.num_held // layer.num_experts
-    w2 = layer.num_held * columns * layer.intermediate * _weight_bits(layer) // 8
-    inner = pairs * layer.intermediate * _operand_bytes(layer)
-    return inner + w2 + (pairs + tokens) * columns * max(_operand_bytes(layer), 2)
+    w2 = layer.num_held * columns * layer.intermediate * layer.weight_format.bits // 8
+    inner = pairs * layer.intermediate * layer.operand_dtype.itemsize
+    return inner + w2 + (pairs + tokens) * columns * max(layer.operand_dtype.itemsize, 2)
 
 
 def parts(hidden: int, tile: Tile, machine: Machine) -> int:
@@ -168,33 +167,15 @@ def span(columns: int, intermediate: int, group: int, tile: Tile) -> int:
     return max(count for count in range(1, most + 1) if row_tiles % count == 0)
 
 
-def _can_decode(layer: Layer) -> bool:
-    """Decode orders its sums by the whole batch's experts, which it holds in registers."""
-    fits = layer.num_experts <= MAX_EXPERTS and layer.top_k <= MAX_TOP_K
-    return fits and not layer.batch_invariant and not layer.batched
-
-
-def _can_fuse(layer: Layer) -> bool:
-    return not layer.batched and layer.intermediate <= _MAX_FUSED and layer.group >= MMA_ROWS
-
-
 def _can_specialize(layer: Layer, machine: Machine) -> bool:
     block = SPECIALIZED_BLOCK
     return (
         machine.hopper
-        and not layer.batched
-        and (layer.weight_dtype, layer.scale_rows, layer.group) == (E4M3, block, block)
+        and not (layer.batched or layer.expert_biases or layer.weights_on_input)
+        and (layer.gated, layer.interleaved) == (True, False)
+        and (layer.weight_dtype, layer.scale_rows, step_of(layer)) == (E4M3, block, block)
         and (layer.hidden % (2 * block), layer.intermediate % block) == (0, 0)
     )
-
-
-def _operand_bytes(layer: Layer) -> int:
-    """The size of an activation as it enters a product."""
-    return layer.weight_dtype.itemsize
-
-
-def _weight_bits(layer: Layer) -> int:
-    return 8 * layer.weight_dtype.itemsize
 
 
 def _token_tile_limits(layer: Layer) -> list[tuple[int, int]]:
@@ -209,7 +190,7 @@ def _token_tile_limits(layer: Layer) -> list[tuple[int, int]]:
 
 def _token_tile(layer: Layer, tokens: int) -> int:
     widest = 128
-    if layer.weight_dtype.itemsize == 4:  # no matrix instruction multiplies float32 exactly
+    if layer.operand_dtype.itemsize == 4:  # no matrix instruction multiplies float32 exactly
         widest = 16
     elif layer.batched or layer.batch_invariant or (layer.scale_rows or 64) % 64:
         widest = 64
@@ -225,8 +206,11 @@ def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
     gate_up = down
     # Room for fewer tokens folds a tile, which makes more of them. Wide experts make enough as is.
-    rows_per_token = 2 * layer.intermediate * layer.top_k * layer.num_held // layer.num_experts
-    if rows_per_token < machine.sms * down.occupancy * down.rows:
+    rows = (1 + layer.gated) * layer.intermediate
+    if (
+        rows * layer.top_k * layer.num_held // layer.num_experts
+        < machine.sms * down.occupancy * down.rows
+    ):
         gate_up = replace(down, tokens=tokens)
         if tokens == 4:
             gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
@@ -238,8 +222,8 @@ def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
 @functools.cache
 def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     rows = 256
-    if layer.weight_dtype.itemsize == 4 or (layer.scale_rows or 128) % 128:
-        rows = 2 * max(layer.group, 64)
+    if layer.operand_dtype.itemsize == 4 or (layer.scale_rows or 128) % 128:
+        rows = 2 * max(step_of(layer), 64)
     tail = _tail(layer, tokens)
     gate_up = Tile(tokens, rows, warps=8, stages=4, occupancy=1, tail=tail)
     if tokens < MMA_ROWS:
@@ -247,10 +231,10 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     down = Tile(tokens, 128, warps=4, stages=6, occupancy=2, tail=tail)
     if tokens > MMA_ROWS:
         # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
-        narrow = span(layer.hidden, layer.intermediate, layer.group, gate_up) > 1
+        narrow = span(layer.hidden, layer.intermediate, step_of(layer), gate_up) > 1
         down = (
             replace(gate_up, rows=128, stages=6)
-            if narrow or layer.weight_dtype == torch.float16
+            if narrow or layer.operand_dtype == torch.float16
             else gate_up
         )
     return Plan(
@@ -267,15 +251,17 @@ def _tail(layer: Layer, tokens: int) -> int:
 
 def _fused_plans(rule: Plan, layer: Layer, machine: Machine) -> Iterator[Plan]:
     """This saves a launch and the intermediate's traffic, but has fewer items to share out."""
-    if not _can_fuse(layer):
+    if not can_fuse(layer):
         return
     tokens = min(rule.gate_up.tokens, MMA_ROWS)  # with more, the sums leave no registers over
-    tile = Tile(tokens, 2 * layer.group, warps=8, stages=6, occupancy=1, tail=_tail(layer, tokens))
+    tile = Tile(
+        tokens, 2 * step_of(layer), warps=8, stages=6, occupancy=1, tail=_tail(layer, tokens)
+    )
     # The intermediate takes room from both pipelines, and the outputs' way to memory from one.
-    width = cdiv(layer.intermediate, layer.group) * layer.group
-    room = machine.shared_memory - tokens * width * _operand_bytes(layer)
+    width = cdiv(layer.intermediate, step_of(layer)) * step_of(layer)
+    room = machine.shared_memory - tokens * width * layer.operand_dtype.itemsize
     gate_up = _fit(tile, "batch", "gate_up", layer, replace(machine, shared_memory=room))
-    stages = (room - _SCRATCH - 2 * tokens * 128) // (128 * width * _weight_bits(layer) // 8)
+    stages = (room - _SCRATCH - 2 * tokens * 128) // (128 * width * layer.weight_format.bits // 8)
     rows, stages = (128, stages) if stages > 2 else (64, 2 * stages)
     if gate_up.stages > 2 and stages > 1:
         yield Plan("fused", gate_up, replace(tile, rows=rows, stages=min(stages, tile.stages)))
@@ -287,8 +273,9 @@ def _chunked_plans(rule: Plan, layer: Layer, tokens: int, machine: Machine) -> I
     sizes = (2**power for power in range(10, 20))
     chunk = max((n for n in sizes if chunk_bytes(layer, n, down.rows) <= machine.l2), default=0)
     pairs = tokens * layer.top_k * layer.num_held // layer.num_experts
-    outputs = pairs * layer.hidden * max(_operand_bytes(layer), 2)
-    weights = layer.num_held * 3 * layer.hidden * layer.intermediate * _weight_bits(layer) // 8
+    outputs = pairs * layer.hidden * max(layer.operand_dtype.itemsize, 2)
+    matrices = layer.num_held * (2 + layer.gated)
+    weights = matrices * layer.hidden * layer.intermediate * layer.weight_format.bits // 8
     if chunk and outputs > machine.l2 and (cdiv(tokens, chunk) - 1) * weights < 2 * outputs:
         yield Plan("chunked", rule.gate_up, down, chunk=chunk)
 
@@ -301,15 +288,17 @@ def _fit(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> Ti
 
 def _stages(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> int:
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
-    stage = tile.rows * layer.group * _weight_bits(layer) // 8
+    stage = tile.rows * step_of(layer) * layer.weight_format.bits // 8
     if path == "decode":  # activations wait unquantized, in one buffer fewer
         waiting = (
-            DECODE_TOKENS * layer.group * (4 if name == "down" else max(_operand_bytes(layer), 2))
+            DECODE_TOKENS
+            * step_of(layer)
+            * (4 if name == "down" else max(layer.operand_dtype.itemsize, 2))
         )
         stage, spare = stage + waiting, spare + waiting
     else:
-        stage += tile.tokens * layer.group * _operand_bytes(layer)
-        if name == "down" and span(layer.hidden, layer.intermediate, layer.group, tile) > 1:
+        stage += tile.tokens * step_of(layer) * layer.operand_dtype.itemsize
+        if name == "down" and span(layer.hidden, layer.intermediate, step_of(layer), tile) > 1:
             # Outputs pass through shared memory while the next tile's copies are in flight.
             spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)
     return spare // stage
@@ -333,37 +322,3 @@ def _neighbours(rule: Plan, name: str, layer: Layer, machine: Machine) -> Iterat
             # Two stages are enough only beside another program, whose copies fill the gaps.
             if _stages(tile, rule.path, name, layer, machine) >= (2 if occupancy == 2 else 3):
                 yield _fit(tile, rule.path, name, layer, machine)
-
-
-def _fault(plan: Plan, layer: Layer, tokens: int) -> str | None:
-    """What `plan` lacks to compute the right result, if anything."""
-    for tile in (plan.gate_up, plan.down):
-        if any(size & (size - 1) for size in (tile.tokens, tile.rows, tile.warps, tile.tail)):
-            return "powers of two for tokens, rows, warps and tail"
-        if tile.tail and not 16 <= tile.tail < tile.tokens:
-            return "a tail of at least 16 tokens, and fewer than its tile's"
-        if tile.rows < MMA_ROWS:
-            return f"at least {MMA_ROWS} rows"
-    if bool(plan.chunk) != (plan.path == "chunked") or plan.chunk % 16:
-        return "a chunk that 16 divides on the chunked path, and none on any other"
-    if plan.specialized and plan.path not in ("decode", "batch"):
-        return "the decode or the batch path for the Gluon kernels"
-    if plan.path == "chunked" and (layer.batched or layer.hidden % plan.down.rows):
-        return "another path for this layer"
-    if plan.path == "fused":
-        if not _can_fuse(layer):
-            return "another path for this layer"
-        if (plan.gate_up.rows, plan.gate_up.tokens) != (2 * layer.group, plan.down.tokens):
-            return f"{2 * layer.group} gate and up rows, and as many tokens in both products"
-    if plan.path == "decode":
-        if not _can_decode(layer):
-            return "the batch path for this layer"
-        if not max(tokens, 4) <= plan.gate_up.tokens <= plan.down.tokens == DECODE_TOKENS:
-            return f"{max(tokens, 4)} to 16 tokens in gate_up, and 16 in down"
-    elif plan.prefetch:
-        return "the decode path to prefetch"
-    elif min(plan.gate_up.tokens, plan.down.tokens) < 16:
-        return "at least 16 tokens per tile"
-    elif plan.gate_up.rows < 2 * layer.group:
-        return f"at least {2 * layer.group} gate and up rows, to quantize whole groups"
-    return None

@@ -28,7 +28,7 @@ MAX_TOKENS = 65536
 
 
 def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> None:
-    dtype = torch.bfloat16 if experts.quantized else experts.w13.dtype
+    dtype = torch.bfloat16 if experts.fp8_activations else experts.w13.dtype
     x = empty(tokens, experts.hidden, dtype=dtype)
     logits = empty(tokens, experts.num_global, dtype=torch.bfloat16)
     layer.fused_moe(x, logits, routing, experts)
@@ -37,7 +37,7 @@ def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> N
         return
     layer.fused_moe(x, logits, routing, experts, padding=empty(tokens, dtype=torch.bool))
     layer.fused_experts(x, weights, ids, experts, x_scale=None, out=x)
-    if experts.quantized:
+    if experts.fp8_activations:
         words = fp8.cdiv(experts.hidden, 4 * experts.group)
         column_major = empty(words, tokens, dtype=torch.int32).T
         layer.fused_experts(x.to(fp8.E4M3), weights, ids, experts, x_scale=column_major, out=x)

@@ -22,7 +22,7 @@ def encode(
     scale = tl.full((values.shape[0],), 1.0, tl.float32)
     if static_scale is not None:
         scale *= tl.load(static_scale).to(tl.float32)
-    elif LAYER.quantized:
+    elif LAYER.fp8_activations:
         scale = dynamic_scale(_peak(values), LAYER)
     elif LAYER.inner_scaled:
         scale = _ceil_to_power_of_two(tl.maximum(_peak(values) * FP16_STEP, 1.0))
@@ -81,17 +81,53 @@ def by_row(values: tl.tensor, WEIGHTS_FIRST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+def activate(first: tl.tensor, second: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    """`reference.activate`, of gate and up in the order in which `w13` has them."""
+    gate, up = (second, first) if LAYER.up_first else (first, second)
     if LAYER.limit > 0:
-        gate = tl.minimum(gate, LAYER.limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -LAYER.limit, LAYER.limit, propagate_nan=tl.PropagateNan.ALL)
+    if LAYER.beta != 0:
+        up += LAYER.beta
+    return open_gate(gate, LAYER) * _capped(up, LAYER.up_cap)
+
+
+@triton.jit
+def open_gate(gate: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    """The gate's factor. It is the whole activation of experts that have no up rows."""
+    if LAYER.activation != "swiglu_step":
+        gate = _limited(gate, LAYER.limit)
     if LAYER.activation == "gelu":
         opened = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476))
     elif LAYER.activation == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
         opened = _times_sigmoid(gate, 1.5957691216057308 * gate * (1.0 + 0.044715 * gate * gate))
+    elif LAYER.activation == "relu2":
+        positive = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        opened = positive * positive
+    elif LAYER.activation == "swiglu_step":
+        opened = _limited(_times_sigmoid(gate, gate), LAYER.limit)
     else:
-        opened = _times_sigmoid(gate, gate)
-    return opened * up
+        tl.static_assert(LAYER.activation == "silu" or LAYER.activation == "situ")
+        opened = _times_sigmoid(_capped(gate, LAYER.gate_cap), gate * LAYER.alpha)
+    return opened
+
+
+@triton.jit
+def _limited(values: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    if LIMIT > 0:
+        values = tl.minimum(values, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    return values
+
+
+@triton.jit
+def _capped(values: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(values / CAP)`. Near zero the exponential's form cancels, so a series serves."""
+    if CAP > 0:
+        z = values * (1 / CAP)
+        square = z * z
+        series = 1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
+        far = CAP - 2 * CAP / (1.0 + tl.exp2(z * (2 * LOG2_E)))
+        values = tl.where(square < 1 / 16, values * series, far)
+    return values
 
 
 @triton.jit

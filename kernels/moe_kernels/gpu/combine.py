@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import Matrices, matrices, row_pointers
@@ -16,7 +17,9 @@ from moe_kernels.gpu.sort import SortedRows
 VALUES = 1024  # of the result, for each program
 
 
-def combine(outputs: Tensor, rows: SortedRows, out: Tensor, swizzled: bool) -> None:
+def combine(
+    outputs: Tensor, rows: SortedRows, experts: Experts, out: Tensor, swizzled: bool = False
+) -> None:
     """`outputs` has the sorted rows, with as many columns as `out`."""
     assert rows.weights is not None
     tokens, hidden = out.shape
@@ -26,7 +29,7 @@ def combine(outputs: Tensor, rows: SortedRows, out: Tensor, swizzled: bool) -> N
         (cdiv(tokens, VALUES // columns) * cdiv(hidden, columns),),
         out.device,
         outputs=outputs,
-        weights=rows.weights,
+        weights=None if experts.weights_on_input else rows.weights,
         places=rows.places,
         out=matrices(out),
         tokens=tokens,
@@ -61,13 +64,14 @@ def combine_kernel(
         pair = tl.minimum(token, tokens - 1).to(tl.int64) * TOP_K + choice
         place = tl.load(places + pair).to(tl.int64)
         written = place >= 0
-        weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
-        if outputs.dtype.element_ty == tl.float16:
-            weight = tl.where(applied_early(weight), 1.0, weight)
-        values = tl.load(
-            outputs + place * HIDDEN + columns, written & (columns < HIDDEN), other=0.0
-        )
-        total += values.to(tl.float32) * weight
+        inside = written & (columns < HIDDEN)
+        values = tl.load(outputs + place * HIDDEN + columns, inside, other=0.0).to(tl.float32)
+        if weights is not None:
+            weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
+            if outputs.dtype.element_ty == tl.float16:
+                weight = tl.where(applied_early(weight), 1.0, weight)
+            values *= weight
+        total += values
     total = total.to(out.data.dtype.element_ty)
     if SWIZZLED:
         total = swizzle_columns(total)

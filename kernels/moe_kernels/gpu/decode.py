@@ -16,7 +16,7 @@ from torch import Tensor
 from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.fp8 import cdiv
-from moe_kernels.gpu.arithmetic import activate, encode
+from moe_kernels.gpu.arithmetic import activate, encode, open_gate
 from moe_kernels.gpu.expert_list import MAX_TOKENS, ExpertList, chose, expert_of
 from moe_kernels.gpu.launch import begin, launch, next_power_of_two
 from moe_kernels.gpu.operands import (
@@ -30,7 +30,7 @@ from moe_kernels.gpu.operands import (
     matrices,
     row_pointers,
 )
-from moe_kernels.gpu.prefetch import prefetch
+from moe_kernels.gpu.prefetch import count_lines, prefetch_lines
 from moe_kernels.gpu.schedule import my_items, uniform
 from moe_kernels.gpu.weights import Weights, add_product, finish_rows, weights_of
 
@@ -45,7 +45,7 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
     arrivals = out.new_empty(next_power_of_two(row_tiles), dtype=torch.int32)
     inner = out.new_empty((listed.slots, tokens, layer.intermediate), dtype=torch.float32)
     w2 = weights_of(experts, "w2")
-    features = gate_up.rows // 2 * gate_up.tokens // COLUMNS.value
+    features = gate_up.rows // (1 + layer.gated) * gate_up.tokens // COLUMNS.value
     most_items = listed.slots * cdiv(layer.intermediate, features)
     launch(
         decode_gate_up_kernel,
@@ -56,6 +56,7 @@ def decode(listed: ExpertList, experts: Experts, out: Tensor, plan: tiles.Plan) 
         w13=weights_of(experts, "w13"),
         w2=w2,
         entries=listed.entries,
+        slot_weights=listed.weights,
         tokens=tokens,
         inner=inner,
         arrivals=arrivals,
@@ -97,6 +98,7 @@ def decode_gate_up_kernel(
     w13: Weights,
     w2: Weights,
     entries: tl.tensor,
+    slot_weights: tl.tensor,
     tokens: tl.tensor,
     inner: tl.tensor,
     arrivals: tl.tensor,
@@ -117,36 +119,46 @@ def decode_gate_up_kernel(
     start, stop, step = my_items(uniform(tl.load(entries)) * TILES)
     for item in range(start, stop, step):
         following = tl.load(entries + 1 + (item + step) // TILES, item + step < stop, other=0)
-        feature = item % TILES * FEATURES
-        gate, up = _gate_and_up(
-            x, x_scale, scale_row_stride, scale_stride, w13, entry, feature, LAYER, TILE, X_GROUP
-        )
+        slot, feature = item // TILES, item % TILES * FEATURES
+        sums = _first_product(
+            x, x_scale, scale_row_stride, scale_stride,
+            w13, entry, slot_weights + slot * MAX_TOKENS, feature,
+            LAYER, TILE, X_GROUP,
+        )  # fmt: skip
         if PREFETCH and PDL and item + step >= stop:
-            _prefetch_w2(w2, expert_of(entry), item % TILES, TILES, LAYER)
+            # Ask for the start of this item's share of `w2`, so that memory works between launches.
+            first_line = item % TILES * tl.cdiv(count_lines(w2), TILES)
+            prefetch_lines(w2, expert_of(entry), first_line, PREFETCH_LINES)
+        if LAYER.gated:
+            first, second = tl.split(tl.reshape(sums, (TILE.tokens, FEATURES, 2)))
+            activated = activate(first, second, LAYER)
+        else:
+            activated = open_gate(sums, LAYER)
         rows = tl.arange(0, TILE.tokens)[:, None]
         features = feature + tl.arange(0, FEATURES)[None, :]
         tl.store(
-            inner + (item // TILES * tokens + rows) * LAYER.intermediate + features,
-            activate(gate, up, LAYER),
+            inner + (slot * tokens + rows) * LAYER.intermediate + features,
+            activated,
             chose(entry, rows) & (features < LAYER.intermediate),
         )
         entry = following
 
 
 @triton.jit
-def _gate_and_up(
+def _first_product(
     x: Matrices,
     x_scale: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
     w13: Weights,
     entry: tl.tensor,
+    token_weights: tl.tensor,
     feature: tl.tensor,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
     X_GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Both [tokens, features] products of one expert, from `feature` on.
+) -> tl.tensor:
+    """One expert's [tokens, rows] sums from `feature` on, with each feature's two side by side.
 
     A single token's experts have too few 64-row tiles to occupy every multiprocessor, and leave
     most of the instruction's columns empty. So K is split within the tile: its rows and columns are
@@ -158,8 +170,11 @@ def _gate_and_up(
     row = tl.arange(0, TILE.rows)
     column = tl.arange(0, COLUMNS)
     row_band, column_band, token = row // BAND, column // TILE.tokens, column % TILE.tokens
-    w_rows = tl.minimum(feature + row % BAND // 2, LAYER.intermediate - 1)
-    w_rows += row % 2 * LAYER.intermediate
+    w_rows = tl.minimum(feature + row % BAND // (2 if LAYER.gated else 1), LAYER.intermediate - 1)
+    if LAYER.interleaved:
+        w_rows = 2 * w_rows + row % 2
+    elif LAYER.gated:
+        w_rows += row % 2 * LAYER.intermediate
     expert = expert_of(entry)
     x_starts = row_pointers(x, 0, token)
     present = chose(entry, token)
@@ -171,19 +186,22 @@ def _gate_and_up(
             LAYER.hidden, LAYER.group, FOLD, column_band,
         )  # fmt: skip
         scale = None
-        if LAYER.quantized:
+        if LAYER.fp8_activations:
             index = tl.minimum(group + column_band, GROUPS - 1) * LAYER.group // X_GROUP
             starts = x_scale + token.to(tl.int64) * scale_row_stride
             scale = load_scale(starts, scale_stride, index, present)
         total = add_product(
             total, values, scale, w13, None, expert, w_rows, group, True, FOLD, row_band
         )
-    total = finish_rows(total, w13, expert, w_rows, True)
+    factor = None
+    if LAYER.weights_on_input:
+        factor = tl.load(token_weights + token, present, other=0.0)
+    total = finish_rows(total, w13, expert, w_rows, True, factor, biased=row_band == 0)
 
     if FOLD > 1:
         total = tl.where(row_band[:, None] == column_band[None, :], total, 0.0)
         total = tl.sum(tl.sum(tl.reshape(total, (FOLD, BAND, FOLD, TILE.tokens)), 2), 0)
-    return tl.split(tl.reshape(tl.trans(total), (TILE.tokens, BAND // 2, 2)))
+    return tl.trans(total)
 
 
 @triton.jit(do_not_specialize=["a2_scale", "tokens"])
@@ -226,10 +244,12 @@ def decode_down_kernel(
             tl.zeros_like(total), values, scale if LAYER.inner_scaled else None,
             w2, None, expert, first_row, group, True,
         )  # fmt: skip
-        product = finish_rows(product, w2, expert, first_row, True)
-        weight = tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
+        product = finish_rows(product, w2, expert, first_row, True, biased=group == 0)
+        if not LAYER.weights_on_input:
+            weight = tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
+            product *= weight[None, :]
         # Not a product with zero: a weight that is not finite must spoil only its own tokens.
-        total = tl.where(present[None, :], total + product * weight[None, :], total)
+        total = tl.where(present[None, :], total + product, total)
 
     total = tl.trans(total)
     inside = (token < tokens)[:, None] & (rows < LAYER.hidden)[None, :]
@@ -247,17 +267,3 @@ def decode_down_kernel(
                 theirs = partial + other * tokens * LAYER.hidden
                 total += tl.load(theirs, inside, other=0.0, cache_modifier=".cg")
             tl.store(targets, total, inside)
-
-
-@triton.jit
-def _prefetch_w2(
-    w2: Weights, expert: tl.tensor, tile: tl.tensor, TILES: tl.constexpr, LAYER: tl.constexpr
-) -> None:
-    """Ask L2 for the start of this tile's share of `w2`, so that memory works between launches."""
-    GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
-    LINES: tl.constexpr = LAYER.hidden * GROUPS
-    SHARE: tl.constexpr = (LINES + TILES - 1) // TILES
-    line = tile * SHARE + tl.minimum(tl.arange(0, PREFETCH_LINES), SHARE - 1)
-    line = tl.minimum(line, LINES - 1)
-    column = (line % GROUPS * LAYER.group).to(tl.int64)
-    prefetch(row_pointers(w2.matrix, expert, line // GROUPS) + column * w2.matrix.stride)

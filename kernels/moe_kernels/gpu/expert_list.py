@@ -15,15 +15,15 @@ from moe_kernels import tiles
 from moe_kernels.config import Experts
 from moe_kernels.gpu.first_launch import UNSPECIALIZED, first_launch
 from moe_kernels.gpu.launch import begin, launch
-from moe_kernels.gpu.operands import Matrices, row_pointers
-from moe_kernels.gpu.prefetch import LINE, prefetch
+from moe_kernels.gpu.operands import Matrices
+from moe_kernels.gpu.prefetch import count_lines, prefetch_lines
 from moe_kernels.gpu.quantize import quantize
 from moe_kernels.gpu.routing import Choices, by_warp, layout, score, select, weigh
 from moe_kernels.gpu.weights import Weights, weights_of
 
 MAX_TOKENS = tl.constexpr(tiles.DECODE_TOKENS)
 PREFETCHERS = 96  # programs; together they ask for about two microseconds of bandwidth
-PREFETCH_BYTES = tl.constexpr(64 * 1024)  # for each program
+PREFETCH_LINES = tl.constexpr(512)  # for each program
 
 
 class ExpertList(NamedTuple):
@@ -158,14 +158,8 @@ def _spread(
 
 @triton.jit
 def _prefetch_share(w13: Weights, slot: tl.tensor, local: tl.tensor, share: tl.tensor) -> None:
-    """The `share`-th run of `PREFETCH_BYTES` in the listed experts' weights, taken end to end."""
-    FORMAT: tl.constexpr = w13.format.value
-    PER_LINE: tl.constexpr = LINE * 8 // w13.matrix.data.dtype.element_ty.primitive_bitwidth
-    ROW_LINES: tl.constexpr = (FORMAT.columns + PER_LINE - 1) // PER_LINE
-    LINES: tl.constexpr = PREFETCH_BYTES // LINE
-    SHARES: tl.constexpr = (FORMAT.rows * ROW_LINES + LINES - 1) // LINES
-    expert = tl.max(tl.where(slot == share // SHARES, local, -1))
+    """The `share`-th run of `PREFETCH_LINES` in the listed experts' weights, taken end to end."""
+    shares = tl.cdiv(count_lines(w13), PREFETCH_LINES)
+    expert = tl.max(tl.where(slot == share // shares, local, -1))
     if expert >= 0:
-        line = tl.minimum(share % SHARES * LINES + tl.arange(0, LINES), FORMAT.rows * ROW_LINES - 1)
-        column = (line % ROW_LINES * PER_LINE).to(tl.int64)
-        prefetch(row_pointers(w13.matrix, expert, line // ROW_LINES) + column * w13.matrix.stride)
+        prefetch_lines(w13, expert, share % shares * PREFETCH_LINES, PREFETCH_LINES)

@@ -20,10 +20,10 @@ from moe_kernels.gpu.arithmetic import encode
 from moe_kernels.gpu.grouped_tile import (
     down_from_chip,
     down_from_memory,
-    early_weights,
     gate_and_up,
     input_rows,
     output_rows,
+    routing_weights,
     store_inner,
 )
 from moe_kernels.gpu.launch import begin, launch
@@ -40,6 +40,7 @@ from moe_kernels.gpu.table import count_tiles, read_tile
 from moe_kernels.gpu.weights import Weights, descriptor_of, weights_of
 
 MAX_STRIP = 128  # rows of `w2`
+_GATE_UP_UNSPECIALIZED = (*INPUT_SCALE_ARGUMENTS, "input_weights", "a2_scale", "capacity")
 
 
 def gate_up(
@@ -87,7 +88,7 @@ def down(
         first_tile=first_column // tile.rows,
         COLUMNS=columns,
         WIDTH=width,
-        SPAN=tiles.span(columns, experts.intermediate, experts.group, tile),
+        SPAN=tiles.span(columns, experts.intermediate, layer_of(experts).group, tile),
     )
 
 
@@ -130,23 +131,25 @@ def _gate_up_arguments(
     return {
         "x": matrices(x),
         **input_scale_arguments(x, x_scale, experts),
+        "input_weights": rows.weights if experts.weights_on_input else None,
         "w13": weights_of(experts, "w13"),
-        "w13_descriptor": descriptor_of(experts.w13, tile.rows // 2, experts.group),
+        "w13_descriptor": descriptor_of(experts, "w13", tile.rows // 2),
         "a2_scale": experts.a2_scale,
         "TOP_K": 1 if rows.weights is None else rows.weights.shape[1],
     }
 
 
 def _down_arguments(rows: SortedRows, experts: Experts, out: Tensor, width: int) -> dict[str, Any]:
+    weighs_early = out.dtype == torch.float16 and not experts.weights_on_input
     return {
         "w2": weights_of(experts, "w2"),
-        "w2_descriptor": descriptor_of(experts.w2, width, experts.group),
-        "weights": rows.weights if out.dtype == torch.float16 else None,
+        "w2_descriptor": descriptor_of(experts, "w2", width),
+        "output_weights": rows.weights if weighs_early else None,
         "out": matrices(out),
     }
 
 
-@triton.jit(do_not_specialize=[*INPUT_SCALE_ARGUMENTS, "a2_scale", "capacity"])
+@triton.jit(do_not_specialize=[*_GATE_UP_UNSPECIALIZED])
 def gate_up_kernel(
     table: tl.tensor,
     order: tl.tensor,
@@ -156,6 +159,7 @@ def gate_up_kernel(
     scale_expert_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
+    input_weights: tl.tensor,
     w13: Weights,
     w13_descriptor: tl.tensor,
     a2_scale: tl.tensor,
@@ -180,15 +184,18 @@ def gate_up_kernel(
         for tail in tl.static_range(2 if TILE.tail else 1):
             if (tile.count <= TILE.tail) == tail:
                 token = input_rows(order, capacity, tile, TILE.tail if tail else TILE.tokens, TOP_K)
+                factor = None
+                if input_weights is not None:
+                    factor = routing_weights(input_weights, order, tile, token.shape[0])
                 activated = gate_and_up(
-                    x, x_scale, scale_strides, token,
+                    x, x_scale, scale_strides, token, factor,
                     w13, w13_descriptor, tile.expert, feature,
                     LAYER, TILE, X_GROUP,
                 )  # fmt: skip
                 store_inner(activated, a2_scale, inner, inner_scale, tile, feature, LAYER)
 
 
-@triton.jit(do_not_specialize=["capacity", "weights", "first_tile"])
+@triton.jit(do_not_specialize=["capacity", "output_weights", "first_tile"])
 def down_kernel(
     table: tl.tensor,
     order: tl.tensor,
@@ -197,7 +204,7 @@ def down_kernel(
     inner_scale: tl.tensor,
     w2: Weights,
     w2_descriptor: tl.tensor,
-    weights: tl.tensor,
+    output_weights: tl.tensor,
     out: Matrices,
     first_tile: tl.tensor,
     LAYER: tl.constexpr,
@@ -221,8 +228,8 @@ def down_kernel(
             if (tile.count <= TILE.tail) == tail:
                 targets = output_rows(out, capacity, tile, TILE.tail if tail else TILE.tokens)
                 factor = None
-                if weights is not None:
-                    factor = early_weights(weights, order, tile, targets.shape[0])
+                if output_weights is not None:
+                    factor = routing_weights(output_weights, order, tile, targets.shape[0])
                 down_from_memory(
                     inner, inner_scale, w2, w2_descriptor, tile, column,
                     factor, targets - first_column * out.stride, out.stride,
@@ -230,7 +237,7 @@ def down_kernel(
                 )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=[*INPUT_SCALE_ARGUMENTS, "a2_scale", "capacity", "weights"])
+@triton.jit(do_not_specialize=[*_GATE_UP_UNSPECIALIZED, "output_weights"])
 def fused_mlp_kernel(
     table: tl.tensor,
     order: tl.tensor,
@@ -240,12 +247,13 @@ def fused_mlp_kernel(
     scale_expert_stride: tl.tensor,
     scale_row_stride: tl.tensor,
     scale_stride: tl.tensor,
+    input_weights: tl.tensor,
     w13: Weights,
     w13_descriptor: tl.tensor,
     a2_scale: tl.tensor,
     w2: Weights,
     w2_descriptor: tl.tensor,
-    weights: tl.tensor,
+    output_weights: tl.tensor,
     out: Matrices,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
@@ -265,19 +273,22 @@ def fused_mlp_kernel(
         for tail in tl.static_range(2 if TILE.tail else 1):
             if (tile.count <= TILE.tail) == tail:
                 token = input_rows(order, capacity, tile, TILE.tail if tail else TILE.tokens, TOP_K)
+                factor = None
+                if input_weights is not None:
+                    factor = routing_weights(input_weights, order, tile, token.shape[0])
                 inner = ()
                 for group in tl.static_range(GROUPS):
                     feature = group * LAYER.group
                     activated = gate_and_up(
-                        x, x_scale, scale_strides, token,
+                        x, x_scale, scale_strides, token, factor,
                         w13, w13_descriptor, tile.expert, feature,
                         LAYER, TILE, X_GROUP,
                     )  # fmt: skip
                     inner += (encode(activated, a2_scale, x.data.dtype.element_ty, LAYER),)
 
                 targets, factor = output_rows(out, capacity, tile, token.shape[0]), None
-                if weights is not None:
-                    factor = early_weights(weights, order, tile, token.shape[0])
+                if output_weights is not None:
+                    factor = routing_weights(output_weights, order, tile, token.shape[0])
                 down_from_chip(
                     inner, w2, w2_descriptor, tile, factor, targets, out.stride, LAYER, DOWN_TILE
                 )

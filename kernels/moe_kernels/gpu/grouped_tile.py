@@ -2,18 +2,18 @@
 
 A product is made of strips, which are runs of consecutive weight rows. The widest tiles are two
 strips. They share the tokens' loads, and a group's unscaled result takes half as many registers as
-it would for one strip of twice the width. Few tokens go on the matrix instruction's short axis.
+it would for one strip of twice the width.
 """
 
 import triton
 import triton.language as tl
 
 from moe_kernels import tiles
-from moe_kernels.gpu.arithmetic import activate, encode
+from moe_kernels.gpu.arithmetic import activate, encode, open_gate
 from moe_kernels.gpu.combine import applied_early
 from moe_kernels.gpu.operands import Matrices, load_group, load_scale, row_pointers
 from moe_kernels.gpu.table import TokenTile
-from moe_kernels.gpu.weights import Weights, add_product, finish_rows
+from moe_kernels.gpu.weights import FormatConstants, Weights, add_product, finish_rows
 
 MMA_ROWS = tl.constexpr(tiles.MMA_ROWS)
 
@@ -24,6 +24,7 @@ def gate_and_up(
     x_scale: tl.tensor,
     scale_strides: tl.tuple,
     token: tl.tensor,
+    factor: tl.tensor,
     w13: Weights,
     descriptor: tl.tensor,
     expert: tl.tensor,
@@ -32,26 +33,39 @@ def gate_and_up(
     TILE: tl.constexpr,
     X_GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """The activated first product of the rows `token` of `x`, from `feature` on."""
+    """The activated first product of the rows `token` of `x`, from `feature` on.
+
+    `factor` is None, or has the routing weights that multiply the input.
+    """
     TOKENS: tl.constexpr = token.shape[0]
     WIDTH: tl.constexpr = TILE.rows // 2
     GROUPS: tl.constexpr = (LAYER.hidden + LAYER.group - 1) // LAYER.group
     starts = row_pointers(x, expert, token)
     scale_offsets = expert.to(tl.int64) * scale_strides[0] + token.to(tl.int64) * scale_strides[1]
-    up_row = LAYER.intermediate + feature
+    first_row = 2 * feature if LAYER.interleaved else feature
+    second_row = first_row + (WIDTH if LAYER.interleaved else LAYER.intermediate)
 
-    gate, up = _start_strip(TOKENS, WIDTH), _start_strip(TOKENS, WIDTH)
+    first, second = _start_strip(w13, TOKENS, WIDTH), _start_strip(w13, TOKENS, WIDTH)
     for group in tl.range(0, GROUPS, num_stages=TILE.stages):
         values = load_group(starts, x.stride, group, None, LAYER.hidden, LAYER.group)
         scale = None
         if x_scale is not None:
             index = group * LAYER.group // X_GROUP
             scale = load_scale(x_scale + scale_offsets, scale_strides[2], index, None)
-        gate = _add_group(gate, values, scale, w13, descriptor, expert, feature, group)
-        up = _add_group(up, values, scale, w13, descriptor, expert, up_row, group)
-    gate = _finish_strip(gate, w13, expert, feature, TOKENS)
-    up = _finish_strip(up, w13, expert, up_row, TOKENS)
-    activated = activate(gate, up, LAYER)
+        first = _add_group(first, values, scale, w13, descriptor, expert, first_row, group)
+        if LAYER.gated:
+            second = _add_group(second, values, scale, w13, descriptor, expert, second_row, group)
+
+    first = _finish_strip(first, w13, expert, first_row, TOKENS, factor)
+    if LAYER.gated:
+        second = _finish_strip(second, w13, expert, second_row, TOKENS, factor)
+    if not LAYER.gated:
+        activated = open_gate(first, LAYER)
+    elif LAYER.interleaved:  # each strip has both rows of half of the features
+        halves = tl.join(_activate_pairs(first, LAYER), _activate_pairs(second, LAYER))
+        activated = tl.reshape(tl.permute(halves, (0, 2, 1)), (TOKENS, WIDTH))
+    else:
+        activated = activate(first, second, LAYER)
     if LAYER.intermediate % WIDTH != 0:
         exists = feature + tl.arange(0, WIDTH)[None, :] < LAYER.intermediate
         activated = tl.where(exists, activated, 0.0)
@@ -110,7 +124,10 @@ def down_from_memory(
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Write `SPAN` weight tiles of the down product, from `column` on, to the rows at `targets`."""
+    """Write `SPAN` weight tiles of the down product, from `column` on, to the rows at `targets`.
+
+    `factor` is None, or has the routing weights of which `combine.py` wants some applied here.
+    """
     TOKENS: tl.constexpr = targets.shape[0]
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
     tl.static_assert(TILE.rows == WIDTH or TILE.rows == 2 * WIDTH, "a tile is one strip or two")
@@ -118,7 +135,7 @@ def down_from_memory(
     starts = inner + sources * LAYER.intermediate
 
     # One flat loop, so that the next weight tile's copies are in flight while this one is stored.
-    left, right = _start_strip(TOKENS, WIDTH), _start_strip(TOKENS, WIDTH)
+    left, right = _start_strip(w2, TOKENS, WIDTH), _start_strip(w2, TOKENS, WIDTH)
     for index in tl.range(0, SPAN * GROUPS, num_stages=TILE.stages):
         at, group = column + index // GROUPS * TILE.rows, index % GROUPS
         values = load_group(starts, 1, group, None, LAYER.intermediate, LAYER.group)
@@ -132,7 +149,7 @@ def down_from_memory(
             for strip in tl.static_range(TILE.rows // WIDTH):
                 total = right if strip else left
                 _store_outputs(total, w2, tile, at + strip * WIDTH, factor, targets, stride)
-            left, right = _start_strip(TOKENS, WIDTH), _start_strip(TOKENS, WIDTH)
+            left, right = _start_strip(w2, TOKENS, WIDTH), _start_strip(w2, TOKENS, WIDTH)
     if SPAN == 1:
         for strip in tl.static_range(TILE.rows // WIDTH):
             total = right if strip else left
@@ -154,7 +171,7 @@ def down_from_chip(
     """Write the whole down product. `inner` has the values and the scales of each of its groups."""
     for column in tl.range(0, LAYER.hidden, TILE.rows, num_stages=TILE.stages):
         at = tl.cast(column, tl.int32)
-        total = _start_strip(targets.shape[0], TILE.rows)
+        total = _start_strip(w2, targets.shape[0], TILE.rows)
         for group in tl.static_range(len(inner)):
             values = inner[group][0]
             scale = inner[group][1] if LAYER.inner_scaled else None
@@ -191,17 +208,22 @@ def output_rows(
 
 
 @triton.jit
-def early_weights(
+def routing_weights(
     weights: tl.tensor, order: tl.tensor, tile: TokenTile, TOKENS: tl.constexpr
 ) -> tl.tensor:
-    """The part of each row's routing weight that `combine.py` leaves to the down product."""
-    weight = tl.load(weights + tl.load(order + tile.first + held_rows(tile, TOKENS)))
-    return tl.where(applied_early(weight.to(tl.float32)), weight.to(tl.float32), 1.0)
+    return tl.load(weights + tl.load(order + tile.first + held_rows(tile, TOKENS))).to(tl.float32)
+
+
+@triton.constexpr_function
+def _weights_first(tokens: int, format: FormatConstants) -> bool:
+    """The matrix instruction's first axis is 64 long, and only that operand can be in registers."""
+    return tokens < MMA_ROWS.value or format.group_size > 0
 
 
 @triton.jit
-def _start_strip(TOKENS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.zeros((WIDTH, TOKENS) if TOKENS < MMA_ROWS else (TOKENS, WIDTH), tl.float32)
+def _start_strip(weights: Weights, TOKENS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    WEIGHTS_FIRST: tl.constexpr = _weights_first(TOKENS, weights.format)
+    return tl.zeros((WIDTH, TOKENS) if WEIGHTS_FIRST else (TOKENS, WIDTH), tl.float32)
 
 
 @triton.jit
@@ -215,17 +237,29 @@ def _add_group(
     first: tl.tensor,
     group: tl.tensor,
 ) -> tl.tensor:
-    WEIGHTS_FIRST: tl.constexpr = x.shape[0] < MMA_ROWS
+    WEIGHTS_FIRST: tl.constexpr = _weights_first(x.shape[0], weights.format)
     return add_product(total, x, x_scale, weights, descriptor, expert, first, group, WEIGHTS_FIRST)
 
 
 @triton.jit
 def _finish_strip(
-    total: tl.tensor, weights: Weights, expert: tl.tensor, first: tl.tensor, TOKENS: tl.constexpr
+    total: tl.tensor,
+    weights: Weights,
+    expert: tl.tensor,
+    first: tl.tensor,
+    TOKENS: tl.constexpr,
+    factor: tl.tensor = None,
 ) -> tl.tensor:
     """The finished sum, as [tokens, rows]."""
-    total = finish_rows(total, weights, expert, first, TOKENS < MMA_ROWS)
-    return tl.trans(total) if TOKENS < MMA_ROWS else total
+    WEIGHTS_FIRST: tl.constexpr = _weights_first(TOKENS, weights.format)
+    total = finish_rows(total, weights, expert, first, WEIGHTS_FIRST, factor)
+    return tl.trans(total) if WEIGHTS_FIRST else total
+
+
+@triton.jit
+def _activate_pairs(sums: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+    first, second = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+    return activate(first, second, LAYER)
 
 
 @triton.jit
@@ -242,7 +276,7 @@ def _store_outputs(
     HIDDEN: tl.constexpr = w2.format.value.rows
     values = _finish_strip(total, w2, tile.expert, first, TOKENS)
     if factor is not None:
-        values *= factor[:, None]
+        values *= tl.where(applied_early(factor), factor, 1.0)[:, None]
     columns = first + tl.arange(0, values.shape[1])[None, :]
     inside = tl.arange(0, TOKENS)[:, None] < tile.count
     if HIDDEN % (2 * values.shape[1]) != 0:

@@ -99,7 +99,7 @@ def _run_batch(
         del inputs  # the quantized copy makes room for the outputs
         outputs = out.new_empty((rows.size, experts.hidden))
         grouped_gemm.down(*inner, rows, experts, outputs, plan.down)
-    combine(outputs, rows, out, swizzled=specialized)
+    combine(outputs, rows, experts, out, swizzled=specialized)
 
 
 def _run_in_chunks(
@@ -124,7 +124,7 @@ def _run_in_chunks(
     for inner, rows, target in chunks:
         for column in range(0, experts.hidden, width):
             grouped_gemm.down(*inner, rows, experts, outputs, plan.down, column)
-            combine(outputs, rows, target[:, column : column + width], swizzled=False)
+            combine(outputs, rows, experts, target[:, column : column + width])
 
 
 def _heights(plan: tiles.Plan) -> tuple[int, int]:

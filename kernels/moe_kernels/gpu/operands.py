@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_kernels.config import Experts
 from moe_kernels.constant import Constant
+from moe_kernels.plans import step_columns
 from moe_kernels.scales import input_scales
 
 INPUT_SCALE_ARGUMENTS = ("x_scale", "scale_expert_stride", "scale_row_stride", "scale_stride")
@@ -23,16 +24,30 @@ TRITON_TYPES = {
 
 @dataclass(frozen=True)
 class LayerConstants(Constant):
-    """The compile-time part of an `Experts`."""
+    """The compile-time part of an `Experts`.
+
+    Attributes:
+        group: The columns in one step of a product. Scaled activations have a scale for each step.
+        inner_scaled: The intermediate has such scales: in FP8, and in fp16 against overflow.
+        limit, gate_cap, up_cap: Zero for none.
+    """
 
     hidden: int
     intermediate: int
     group: int
-    quantized: bool
+    fp8_activations: bool
     inner_scaled: bool
+    ue8m0: bool
+    gated: bool
+    interleaved: bool
+    up_first: bool
     activation: str
     limit: float
-    ue8m0: bool
+    alpha: float
+    beta: float
+    gate_cap: float
+    up_cap: float
+    weights_on_input: bool
 
 
 class Matrices(NamedTuple):
@@ -50,14 +65,22 @@ def matrices(tensor: Tensor) -> Matrices:
 
 def layer_of(experts: Experts) -> LayerConstants:
     return LayerConstants(
-        experts.hidden,
-        experts.intermediate,
-        experts.group,
-        experts.quantized,
-        experts.quantized or experts.w2.dtype == torch.float16,
-        experts.activation,
-        float(experts.swiglu_limit or 0),
-        experts.ue8m0_activations,
+        hidden=experts.hidden,
+        intermediate=experts.intermediate,
+        group=step_columns(experts.format, experts.operand_dtype, experts.group),
+        fp8_activations=experts.fp8_activations,
+        inner_scaled=experts.fp8_activations or experts.operand_dtype == torch.float16,
+        ue8m0=experts.ue8m0_activations,
+        gated=experts.gated,
+        interleaved=experts.interleaved,
+        up_first=experts.up_first,
+        activation=experts.activation,
+        limit=float(experts.swiglu_limit or 0),
+        alpha=float(experts.swiglu_alpha),
+        beta=float(experts.swiglu_beta),
+        gate_cap=float(experts.gate_cap or 0),
+        up_cap=float(experts.up_cap or 0),
+        weights_on_input=experts.weights_on_input,
     )
 
 
@@ -139,6 +162,10 @@ def load_scale(
     scale = tl.load(pointers) if present is None else tl.load(pointers, present, other=0)
     if PACKED:
         scale = (scale >> (index % 4 * 8)) & 0xFF
-    if STORED.is_int():  # UE8M0: a bare exponent, of which zero is subnormal
-        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return scale.to(tl.float32)
+    return from_ue8m0(scale) if STORED.is_int() else scale.to(tl.float32)
+
+
+@triton.jit
+def from_ue8m0(scale: tl.tensor) -> tl.tensor:
+    """A bare exponent as float32, in which the exponent zero gives a subnormal."""
+    return tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)

@@ -17,7 +17,7 @@ def quantized_like(
     x: Tensor, experts: Experts, warps: int
 ) -> tuple[Tensor | None, Tensor | None, int]:
     """Room for `x` in FP8, and the programs per matrix that fill it, if it needs quantizing."""
-    if not experts.quantized or x.dtype == E4M3:
+    if not experts.fp8_activations or x.dtype == E4M3:
         return None, None, 0
     groups = cdiv(experts.hidden, experts.group)
     scale = x.new_empty((*x.shape[:-1], groups), dtype=torch.float32)
