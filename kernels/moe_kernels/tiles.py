@@ -204,6 +204,8 @@ def _token_tile(layer: Layer, tokens: int) -> int:
 def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     # Several programs to a multiprocessor: while one multiplies, the others' copies are in flight.
     down = Tile(DECODE_TOKENS, 2 * MMA_ROWS, warps=4, stages=5, occupancy=2)
+    if layer.weight_format.bits < 8:  # a tile is unpacked into registers
+        down = Tile(DECODE_TOKENS, MMA_ROWS, warps=4, stages=5, occupancy=3)
     gate_up = down
     # Room for fewer tokens folds a tile, which makes more of them. Wide experts make enough as is.
     rows = (1 + layer.gated) * layer.intermediate

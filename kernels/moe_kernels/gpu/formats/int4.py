@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moe_kernels.gpu.formats.four_bit import codes_of
+from moe_kernels.gpu.formats.four_bit import halves, spread
 from moe_kernels.gpu.operands import Matrices, row_pointers
 
 
@@ -18,22 +18,19 @@ def unpack(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Each weight is rounded once, when it is multiplied by its scale."""
-    zeros = tl.full(scales.shape, 8, tl.uint16)
-    if zero_points is not None:
-        starts = row_pointers(zero_points, expert, rows // 2)[:, None]
-        pairs = tl.load(starts + groups.to(tl.int64) * zero_points.stride)
-        zeros = (pairs >> (rows % 2 * 4)[:, None] & 15).to(tl.uint16)
-    # Scales of the operands' type multiply two weights in one instruction.
-    EXACT: tl.constexpr = DTYPE if scales.dtype == DTYPE else tl.float32
-    levels = _offset(codes_of(stored), EXACT) - _offset(zeros, EXACT)[:, :, None]
-    return levels * scales.to(EXACT)[:, :, None]
-
-
-@triton.jit
-def _offset(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Each code plus the power of two at which a 16-bit float's last bit stands for one."""
-    if tl.float16 == DTYPE:
-        values = (codes | 0x6400).to(tl.float16, bitcast=True)
+    # Under these bits a code stands for itself plus 1024 or 128.
+    HALF: tl.constexpr = tl.float16 if tl.float16 == DTYPE else tl.bfloat16
+    BITS: tl.constexpr = 0x6400 if tl.float16 == DTYPE else 0x4300
+    codes = halves(spread(stored) & 0x000F000F | BITS * 0x10001, HALF)
+    if zero_points is None:
+        levels = codes - ((1024 if tl.float16 == DTYPE else 128) + 8)
     else:
-        values = (codes | 0x4300).to(tl.bfloat16, bitcast=True)
-    return values.to(DTYPE)
+        starts = row_pointers(zero_points, expert, rows // 2)[:, None]
+        pointers, even = starts + groups.to(tl.int64) * zero_points.stride, (rows % 2 == 0)[:, None]
+        # Two loads and no shift by the row: Triton keeps a tile in the operand's registers only if
+        # it is made of nothing but loaded values and constants.
+        zeros = tl.load(pointers, even, other=0) & 15 | tl.load(pointers, ~even, other=0) >> 4
+        levels = codes - (zeros.to(tl.uint16) | BITS).to(HALF, bitcast=True)[:, :, None]
+    if scales.dtype != DTYPE:
+        levels, scales = levels.to(tl.float32), scales.to(tl.float32)
+    return levels * scales[:, :, None]
