@@ -8,10 +8,14 @@ from typing import Any
 import triton
 
 from moe_kernels import tiles
+from moe_kernels.fp8 import cdiv
 
 OPCODES = ("QGMMA", "HGMMA", "HMMA", "UTMALDG", "ACQBULK", "PREEXIT", "REDUX", "BAR", "STL", "LDL")
 INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w )?([A-Z][\w.]*)(.*?);", re.M)
 INSTRUCTION_BYTES = 16
+WIDE_LOAD = r"UTMALDG|LDGSTS.*128|LDG\.E\.128"
+# What a multiprocessor holds, and the shared memory that the driver takes from each program.
+REGISTERS, WARPS, RESERVED_SHARED = 65536, 64, 1024
 
 
 def describe(kernel: Any) -> dict[str, Any]:
@@ -23,7 +27,10 @@ def describe(kernel: Any) -> dict[str, Any]:
     instructions = INSTRUCTION.findall(sass)
     opcodes = [opcode for _, opcode, _ in instructions]
     families = [opcode.split(".")[0] for opcode in opcodes]
-    loop = [families[index] for index in _product_loop(instructions)]
+    loops = _product_loops(instructions)
+    innermost = [loop for loop in loops if not any(_inside(other, loop) for other in loops)]
+    main = max(innermost, key=len, default=range(0))
+    items = min((loop for loop in loops if _inside(main, loop)), key=len, default=None)
     tile = next((c for c in kernel.src.constants.values() if isinstance(c, tiles.Tile)), None)
     registers, stack = (int(re.findall(rf"{name}:(\d+)", sass)[0]) for name in ("REG", "STACK"))
     return {
@@ -33,11 +40,13 @@ def describe(kernel: Any) -> dict[str, Any]:
         "registers": registers,
         "stack": stack,
         "shared": kernel.metadata.shared,
+        "resident": _resident(kernel.metadata.num_warps, registers, kernel.metadata.shared),
         "instructions": len(opcodes),
-        "before_first_copy": _first(opcodes, r"UTMALDG|LDGSTS.*128|LDG\.E\.128"),
-        "loop": len(loop),
-        "loop_products": sum(family.endswith("MMA") for family in loop),
-        "loop_spills": loop.count("STL") + loop.count("LDL"),
+        "before_first_copy": _first(opcodes, WIDE_LOAD),
+        "before_items_copy": items and _first(opcodes[items.start : main.stop], WIDE_LOAD),
+        "loop": len(main),
+        "loop_products": sum(families[index].endswith("MMA") for index in main),
+        "loop_spills": sum(families[i] in ("STL", "LDL") for loop in innermost for i in loop),
         "wide_copies": sum(op.startswith("LDGSTS") and ".128" in op for op in opcodes),
         "before_the_wait": _before_the_wait(kernel.asm["ttgir"]),
         "float_atomics": sum(
@@ -54,15 +63,30 @@ def _first(opcodes: list[str], pattern: str) -> int | None:
     return next((index for index, op in enumerate(opcodes) if re.match(pattern, op)), None)
 
 
-def _product_loop(instructions: list[tuple[str, str, str]]) -> range:
-    """The shortest loop that holds a matrix instruction. Empty if there is none."""
+def _resident(warps: int, registers: int, shared: int) -> int:
+    """How many programs one multiprocessor of an H100 holds. Registers come in eights."""
+    by_registers = REGISTERS // (32 * warps * cdiv(registers, 8) * 8)
+    by_shared = (tiles.H100.shared_memory + RESERVED_SHARED) // (shared + RESERVED_SHARED)
+    return min(by_registers, by_shared, WARPS // warps)
+
+
+def _product_loops(instructions: list[tuple[str, str, str]]) -> list[range]:
+    """The loops that hold a matrix instruction.
+
+    A wait for a barrier (SYNCS) spins out of line. The branch back from there is not a loop.
+    """
     loops = [
         range(int(target[1], 16) // INSTRUCTION_BYTES, index + 1)
         for index, (_, opcode, operands) in enumerate(instructions)
-        if opcode.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)", operands))
+        if opcode.startswith("BRA")
+        and not (instructions[index - 2][1].startswith("SYNCS.PHASECHK"))
+        and (target := re.search(r"0x([0-9a-f]+)", operands))
     ]
-    multiplying = (loop for loop in loops if any("MMA" in instructions[i][1] for i in loop))
-    return min(multiplying, key=len, default=range(0))
+    return [loop for loop in loops if any("MMA" in instructions[i][1] for i in loop)]
+
+
+def _inside(inner: range, outer: range) -> bool:
+    return inner != outer and outer.start <= inner.start and inner.stop <= outer.stop
 
 
 def _before_the_wait(ttgir: str) -> list[str] | None:

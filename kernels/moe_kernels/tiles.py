@@ -125,6 +125,7 @@ def candidates(layer: Layer, tokens: int, machine: Machine) -> list[Plan]:
     if _can_specialize(layer, machine):
         plans += [replace(plan, specialized=True) for plan in plans]
     if rule.path == "batch":
+        plans += _paired_plans(rule, layer, machine)
         plans += _fused_plans(rule, layer, machine)
         plans += _chunked_plans(rule, layer, tokens, machine)
     for name in ("gate_up", "down"):
@@ -231,14 +232,11 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     if tokens < MMA_ROWS:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
     down = Tile(tokens, 128, warps=4, stages=6, occupancy=2, tail=tail)
-    if tokens > MMA_ROWS:
+    if tokens > MMA_ROWS or (tokens == MMA_ROWS and layer.weight_format.bits < 8):
         # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
         narrow = span(layer.hidden, layer.intermediate, step_of(layer), gate_up) > 1
-        down = (
-            replace(gate_up, rows=128, stages=6)
-            if narrow or layer.operand_dtype == torch.float16
-            else gate_up
-        )
+        one_strip = narrow or layer.operand_dtype == torch.float16
+        down = replace(gate_up, rows=128, stages=6) if one_strip else gate_up
     return Plan(
         "batch",
         _fit(gate_up, "batch", "gate_up", layer, machine),
@@ -249,6 +247,18 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
 def _tail(layer: Layer, tokens: int) -> int:
     """With a tail, which instruction computes a token depends on the rest of the batch."""
     return _TAIL if tokens > _TAIL and not layer.batch_invariant else 0
+
+
+def _paired_plans(rule: Plan, layer: Layer, machine: Machine) -> Iterator[Plan]:
+    """Two programs to a multiprocessor, so that one multiplies while the other scales or stores.
+
+    Each has half the tokens, so the weights cross from L2 twice as often.
+    """
+    if rule.gate_up.occupancy == 1 and layer.weight_format.bits >= 8:
+        gate_up = replace(rule.gate_up, tokens=MMA_ROWS, warps=4, occupancy=2)
+        if _stages(gate_up, "batch", "gate_up", layer, machine) >= 2:
+            down = _batch_plan(layer, MMA_ROWS, machine).down
+            yield Plan("batch", _fit(gate_up, "batch", "gate_up", layer, machine), down)
 
 
 def _fused_plans(rule: Plan, layer: Layer, machine: Machine) -> Iterator[Plan]:
@@ -321,6 +331,5 @@ def _neighbours(rule: Plan, name: str, layer: Layer, machine: Machine) -> Iterat
         needed = 3 * tokens * rows // 2 // (32 * warps) + 60
         if needed <= min(255, 65536 // (32 * warps * occupancy)):
             tile = Tile(tokens, rows, warps, 7, occupancy, _tail(layer, tokens))
-            # Two stages are enough only beside another program, whose copies fill the gaps.
-            if _stages(tile, rule.path, name, layer, machine) >= (2 if occupancy == 2 else 3):
+            if _stages(tile, rule.path, name, layer, machine) > 2:
                 yield _fit(tile, rule.path, name, layer, machine)

@@ -45,5 +45,5 @@ def test_inspect_counts_our_kernels_and_vllms():
         products[name] for name in ("gate_up_kernel", "grouped_mlp_kernel", "fused_moe_kernel")
     )
     assert products["sort_kernel"] == 0
-    padding = {row[0]: row[1] for row in rows[-3:]}
-    assert (padding["Triton"], padding["Gluon"]) == (f"{256 / 130:.2f}", f"{192 / 130:.2f}")
+    padding = {row[0]: row[1] for row in rows[-5:]}
+    assert (padding["Triton"], padding["Gluon"]) == (f"{160 / 130:.2f}", f"{192 / 130:.2f}")

@@ -2,9 +2,15 @@
 
     python tests/kernels/offline.py deepseek-v3-tp8:fp8_block qwen3-30b-a3b:bf16:all
 
-`SHAPE:FORMAT` covers `fused_moe` and `grouped_topk` at every token count, for sm_90. `:all` adds
-the other ops and forms of input, and `:ends` keeps only one token, the smallest batch and the
-largest. `:gluon` takes the Gluon kernels, and `:sm_120` another GPU. Unset TRITON_INTERPRET first.
+`SHAPE:LABEL` covers `fused_moe` and `grouped_topk` at every token count, for sm_90. After it:
+
+    :all     adds the other ops and forms of input
+    :paths   adds the plans for large batches that only tuning chooses
+    :ends    keeps only one token, the smallest batch and the largest
+    :gluon   takes the Gluon kernels
+    :sm_120  compiles for another GPU
+
+Unset TRITON_INTERPRET first.
 """
 
 import json
@@ -21,14 +27,19 @@ sys.path.append(str(Path(__file__).parents[2]))
 from evals.speed.machine_code import describe
 from evals.speed.offline import compile_instead_of_running, empty, layer_of
 from evals.speed.shapes import SHAPES, TOKENS
-from moe_kernels import Experts, Routing, fp8, tiles
+from moe_kernels import Experts, Layer, Routing, fp8, tiles
 from moe_kernels.gpu import layer
 
-MAX_TOKENS = 65536
+MAX_TOKENS, PATHS_TOKENS = 65536, 16384
+GPT_OSS = {"interleaved": True, "expert_biases": True, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
+LAYERS = SHAPES | {
+    "gpt-oss-20b": Layer(32, 2880, 2880, Routing(4), **GPT_OSS),
+    "llama-4-tp8": Layer(16, 5120, 1024, Routing(1, scoring_func="sigmoid"), weights_on_input=True),
+}
 
 
 def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> None:
-    dtype = torch.bfloat16 if experts.fp8_activations else experts.w13.dtype
+    dtype = Layer.of(experts, routing).input_dtype
     x = empty(tokens, experts.hidden, dtype=dtype)
     logits = empty(tokens, experts.num_global, dtype=torch.bfloat16)
     layer.fused_moe(x, logits, routing, experts)
@@ -49,10 +60,15 @@ def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> N
 
 def survey(target: str, kernels: dict[str, Any]) -> Iterator[dict[str, Any]]:
     name, weight_format, *scope = target.split(":")
-    routing, experts = layer_of(replace(SHAPES[name], format=weight_format))
-    problem, machine = tiles.Problem.of(experts, routing.top_k), tiles.machine_of(experts.w2.device)
+    routing, experts = layer_of(LAYERS[name].labelled(weight_format))
+    problem, machine = Layer.of(experts, routing), tiles.machine_of(experts.w2.device)
     if "gluon" in scope:
         experts = replace(experts, tuning=tiles.specialized_tuning(problem, machine))
+    if "paths" in scope:  # each at a token count of its own
+        plans = tiles.candidates(problem, PATHS_TOKENS, machine)[1:]
+        plans = [p for p in plans if p.path != "batch" or p.gate_up.occupancy > 1]
+        ranges = [(PATHS_TOKENS + i, PATHS_TOKENS + i, plan) for i, plan in enumerate(plans)]
+        experts = replace(experts, tuning=tiles.dump_tuning(ranges))
     counts = tiles.token_counts(problem, MAX_TOKENS, machine, experts.tuning)
     later = (*range(1, 34), *TOKENS, MAX_TOKENS - 1)
     if "ends" in scope:

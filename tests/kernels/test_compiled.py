@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from evals.speed.machine_code import REGISTERS
 from evals.speed.offline import MACHINES
 from evals.speed.shapes import SHAPES
-from moe_kernels import shapes, tiles
+from moe_kernels import formats, tiles
 from tests.kernels.support import only_triton
 
 pytestmark = only_triton
@@ -25,11 +26,16 @@ OTHERS = {
     "combine_kernel",
 }
 READ_THE_LIST_EARLY = {"decode_down_kernel", "stream_down_kernel"}
-REGISTERS, RESERVED_SHARED = 65536, 1024  # per multiprocessor, and per program
+# These shapes get every plan. The others differ from them mostly in their routers.
+WHOLE = {"deepseek-v3-tp8": "paths", "deepseek-v3-ep8": "", "qwen3-30b-a3b": "all"}
+LABELS = ("fp8_block64", "fp8_block32", "fp8_channel", "fp8_tensor+static", "bf16", "fp16", "fp32")
 TARGETS = [
-    *(f"{name}:fp8_block" for name in SHAPES if name != "qwen3-30b-a3b"),
-    "qwen3-30b-a3b:fp8_block:all",
-    *(f"qwen3-30b-a3b:{name}:ends" for name in shapes.FORMATS if name != "fp8_block"),
+    *(f"{name}:fp8_block:{WHOLE.get(name, 'ends')}" for name in SHAPES),
+    *(f"qwen3-30b-a3b:{label}:ends" for label in LABELS),
+    "llama-4-tp8:int4_g128:ends",
+    "qwen3-30b-a3b:int4_g32_zp:ends",
+    "qwen3-30b-a3b:nvfp4+ungated+relu2:ends",
+    "gpt-oss-20b:mxfp4+clamp:ends",
 ]
 
 
@@ -55,13 +61,14 @@ def compile_all(target, products):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_compile_well_for_hopper(target):
-    for kernel in compile_all(target, PRODUCTS):
+    products = PRODUCTS | ({"fused_mlp_kernel"} if target.endswith(":paths") else set())
+    for kernel in compile_all(target, products):
         assert kernel["stack"] == 0, f"spills: {kernel}"
         if kernel["name"] == "routing_kernel":
             assert kernel["shared"] == 0, f"a token is spread over warps: {kernel}"
             assert not kernel["wide_accesses"], f"Triton trusted by_warp's first hint: {kernel}"
-        if kernel["name"] in PRODUCTS:
-            check_product(kernel, target.split(":")[1])
+        if kernel["name"] in products:
+            check_product(kernel, formats.named(target.split(":")[1].partition("+")[0]))
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-tp8", "deepseek-v3-ep8", "qwen3-30b-a3b"])
@@ -82,16 +89,15 @@ def test_other_gpus_get_kernels_that_fit(target):
         assert kernel["name"] not in PRODUCTS or kernel["loop_products"], kernel
 
 
-def check_product(kernel, weight_format):
+def check_product(kernel, format):
     tile = tiles.Tile(**kernel["tile"])
-    shared = tile.occupancy * (kernel["shared"] + RESERVED_SHARED)
-    assert shared <= tiles.H100.shared_memory + RESERVED_SHARED, kernel
-    assert tile.occupancy * tile.warps * 32 * kernel["registers"] <= REGISTERS, kernel
-    assert kernel["weight_buffers"] >= 3, f"not pipelined: {kernel}"
+    assert kernel["resident"] >= tile.occupancy, kernel
+    assert kernel["weight_buffers"] >= min(tile.stages, 3), f"not pipelined: {kernel}"
     assert kernel["wide_copies" if kernel["name"].startswith("decode") else "UTMALDG"], kernel
-    if weight_format != "fp32":
-        products = kernel.get("QGMMA" if weight_format.startswith("fp8") else "HGMMA")
+    if format.name != "fp32":
+        products = kernel.get("QGMMA" if format.quantizes_activations else "HGMMA")
         assert products, kernel
-        if weight_format != "fp8_block32":  # there one instruction is a whole group
+        # In blocks of 32 one instruction is a whole group. Packed tiles are rewritten in between.
+        if format.name != "fp8_block32" and format.bits >= 8:
             assert kernel["matrix_waits"] < products, f"ptxas waits after each: {kernel}"
     assert "HMMA" not in kernel, kernel

@@ -194,13 +194,16 @@ def sort_kernel(
     CHUNKS: tl.constexpr = max(1, min(64, COUNTS_PER_BLOCK // BINS))
     program, chunks = tl.program_id(0), tl.num_programs(0)
     bins = tl.arange(0, BINS)
-    everyone = tl.zeros((CHUNKS, BINS), tl.int32)
-    earlier = tl.zeros((CHUNKS, BINS), tl.int32)
+    # Partial sums have only the rows that the program's threads cover at once, to save registers.
+    ROWS: tl.constexpr = max(1, CHUNKS // 8)
+    everyone = tl.zeros((ROWS, BINS), tl.int32)
+    earlier = tl.zeros((ROWS, BINS), tl.int32)
     for start in range(0, chunks, CHUNKS):
         chunk = start + tl.arange(0, CHUNKS)[:, None]
         found = tl.load(histograms + chunk * BINS + bins[None, :], chunk < chunks, other=0)
-        everyone += found
-        earlier += tl.where(chunk < program, found, 0)
+        before = tl.where(chunk < program, found, 0)
+        everyone += tl.sum(tl.reshape(found, (CHUNKS // ROWS, ROWS, BINS)), 0)
+        earlier += tl.sum(tl.reshape(before, (CHUNKS // ROWS, ROWS, BINS)), 0)
     totals = tl.sum(everyone, 0)
     firsts = tl.cumsum(totals, 0) - totals
     offsets = firsts + tl.sum(earlier, 0)
