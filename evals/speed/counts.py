@@ -108,9 +108,9 @@ def _contenders(
             yield Contender(name, launch, heights, 0 if plan.path == "fused" else width)
     if layer.weight_format.bits >= 8 and layer.gated:  # it has other kernels for the rest
         config = _vllm_tiles(experts, layer.top_k, tokens)
-        launch = partial(_launch_vllm, x, experts, layer.top_k, config)
+        theirs = partial(_launch_vllm, x, experts, layer.top_k, config)
         tile = (config["BLOCK_SIZE_M"], 0)
-        yield Contender("vLLM", launch, (tile, tile), 2 * x.itemsize + width)
+        yield Contender("vLLM", theirs, (tile, tile), 2 * x.itemsize + width)
 
 
 def _plans(layer: Layer, tokens: int) -> dict[str, tiles.Plan]:

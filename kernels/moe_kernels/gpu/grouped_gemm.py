@@ -284,7 +284,8 @@ def fused_mlp_kernel(
                         w13, w13_descriptor, tile.expert, feature,
                         LAYER, TILE, X_GROUP,
                     )  # fmt: skip
-                    inner += (encode(activated, a2_scale, x.data.dtype.element_ty, LAYER),)
+                    rounded = encode(activated, a2_scale, x.data.dtype.element_ty, LAYER)
+                    inner += (rounded,)  # type: ignore[assignment]
 
                 targets, factor = output_rows(out, capacity, tile, token.shape[0]), None
                 if output_weights is not None:

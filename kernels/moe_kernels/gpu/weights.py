@@ -77,8 +77,12 @@ def weights_of(experts: Experts, name: str) -> Weights:
     up_row = rows // 2 if stored.halves else 0
     biases = None if bias is None else bias[:, :, None]
     return Weights(
-        *map(_fixed, (stored.values, sum_scales, group_scales, stored.zero_point, biases)),
-        _format(rows, columns, height, width, up_row, up_shift, *packed),
+        matrix=_fixed(stored.values),
+        scales=_fixed(sum_scales),
+        group_scales=_fixed(group_scales),
+        zero_points=_fixed(stored.zero_point),
+        bias=_fixed(biases),
+        format=_format(rows, columns, height, width, up_row, up_shift, *packed),
     )
 
 
