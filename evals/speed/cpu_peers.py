@@ -11,12 +11,21 @@ import torch
 from torch import Tensor
 
 import moe_kernels
-from moe_kernels import Experts
+from moe_kernels import Experts, fp8
+from moe_kernels.formats import four_bit
 from moe_plugin.race.journal import Result, Unavailable
 from moe_plugin.race.workload import Batch, Case, Workload
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 KTRANSFORMERS_TOKENS = 2048  # it sizes its buffers for so many
+# Its classes for each format, in the order that it prefers them. "AMX" ones run on AVX-512 too.
+KTRANSFORMERS_CLASSES = {
+    "bf16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
+    "fp8_block": ("AMXFP8_MOE", "AVX2FP8_MOE"),
+    "int4_g32": ("AMXInt4_KGroup_MOE", "AVXVNNI256RawInt4_MOE"),
+    "int4_g128": ("AVXVNNI256RawInt4_MOE",),  # the other crashes on these groups
+    "mxfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
+}
 
 
 def _peer(
@@ -24,7 +33,7 @@ def _peer(
 ) -> Callable[[Workload], Callable[[Case], Result]]:
     def make(workload: Workload) -> Callable[[Case], Result]:
         if workload.layer.label not in formats:
-            raise Unavailable(f"here it computes only {' and '.join(formats)}")
+            raise Unavailable(f"here it computes only {', '.join(formats)}")
         if workload.layer.num_local:
             raise Unavailable("it is not timed under expert parallelism")
         layers = [build(experts, workload.routing.top_k) for experts in workload.copies]
@@ -57,22 +66,24 @@ def _ktransformers(experts: Experts, top_k: int) -> Layer:
     on_gpu, identity = torch.zeros(count, dtype=torch.bool), torch.arange(count)
     config = moe.MOEConfig(count, top_k, experts.hidden, experts.intermediate, on_gpu.data_ptr())
     config.pool, config.max_len = pool.backend_, KTRANSFORMERS_TOKENS
-    for kind, first, second in (
-        ("projs", experts.w13, experts.w2),
-        ("scales", experts.w13_scale, experts.w2_scale),
-    ):
+    format, scales = experts.format, [experts.w13_scale, experts.w2_scale]
+    if format.name == "mxfp4":
+        scales = [fp8.unpack_ue8m0(scale).bfloat16() for scale in scales if scale is not None]
+    for kind, first, second in (("projs", experts.w13, experts.w2), ("scales", *scales)):
         parts = [None] * 3 if first is None else [*first.chunk(2, 1), second]
         for name, part in zip(("gate", "up", "down"), parts, strict=True):
             addresses = [0] * count if part is None else [one.data_ptr() for one in part]
             setattr(config, f"{name}_{kind}", [addresses])
-    if experts.quantized:
-        config.quant_config.bits, config.quant_config.group_size = 8, experts.group
-    name = "FP8_MOE" if experts.quantized else "BF16_MOE"  # its "AMX" classes run on AVX-512 too
-    kernel = (getattr(moe, f"AMX{name}", None) or getattr(moe, f"AVX2{name}"))(config)
+    if format.parts:
+        group = format.group_size if isinstance(format, four_bit.FourBit) else experts.group
+        config.quant_config.bits, config.quant_config.group_size = format.bits, group
+        config.quant_config.zero_point = False
+    name = next(name for name in KTRANSFORMERS_CLASSES[format.name] if hasattr(moe, name))
+    kernel = getattr(moe, name)(config)
     pool.submit(kernel.load_weights_task(identity.data_ptr()))
     pool.sync()
 
-    def layer(x: Tensor, weights: Tensor, ids: Tensor, _kept: Tensor = on_gpu) -> Tensor:
+    def layer(x: Tensor, weights: Tensor, ids: Tensor, _kept: Any = (on_gpu, scales)) -> Tensor:
         if len(x) > KTRANSFORMERS_TOKENS:
             raise Unavailable(f"it is set up for at most {KTRANSFORMERS_TOKENS} tokens")
         tokens, ids, out = (
@@ -91,11 +102,19 @@ def _zentorch(experts: Experts, top_k: int) -> Layer:
     import zentorch  # noqa: F401
 
     w13, w2 = experts.w13.clone(), experts.w2.clone()  # it repacks them in place
+    stored = (scale for scale in (experts.w13_scale, experts.w2_scale) if scale is not None)
+    scales = [scale.mT.contiguous() for scale in stored]
+    if experts.weight_format:
+        repack = torch.ops.zentorch.zentorch_woq_repack_weight
+        w13, w2 = (
+            torch.stack([repack(four_bit.unpack(one).view(torch.int8) - 8) for one in packed])
+            for packed in (w13, w2)
+        )
 
     def layer(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         out = torch.empty_like(x)
         torch.ops.zentorch.zentorch_fused_moe(
-            out, x, w13, w2, None, None, weights, ids, False, "silu"
+            out, x, w13, w2, None, None, weights, ids, False, "silu", *scales
         )
         return out
 
@@ -118,7 +137,7 @@ def _transformers(experts: Experts, top_k: int) -> Layer:
 
 
 PEERS = {
-    "ktransformers": _peer(_ktransformers, "fp8_block", "bf16"),
-    "zentorch": _peer(_zentorch, "bf16"),
+    "ktransformers": _peer(_ktransformers, *KTRANSFORMERS_CLASSES),
+    "zentorch": _peer(_zentorch, "bf16", "int4_g32", "int4_g64", "int4_g128"),
     "transformers": _peer(_transformers, "bf16", "fp16"),
 }

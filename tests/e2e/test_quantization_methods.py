@@ -11,9 +11,6 @@ EXPERTS = {
     "ct_fp8_channel": "moe-plugin",
     "modelopt_fp8": "moe-plugin",
     "ct_int8": "CPUExpertsInt8",
-    "ct_w4a16": "CPUExpertsInt4",
-    "gptq": "CPUExpertsInt4",
-    "awq": "CPUExpertsInt4",
 }
 
 
@@ -28,6 +25,32 @@ def test_served(tmp_path, scheme):
     assert (layer["router"], layer["experts"]) == ("moe-plugin", EXPERTS[scheme])
     assert (layer["verdict"], layer["expected_factor"]) == ("ok", 2.5)
     assert_factor_once(served, rounded)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "ranks"),
+    [
+        ("deepseek_v3", "ct_w4a16", 1),
+        ("gpt_oss", "gpt_oss_mxfp4", 1),
+        ("deepseek_v3", "awq", 2),
+        ("deepseek_v3", "modelopt_nvfp4", 2),
+        ("gpt_oss", "gpt_oss_mxfp4", 2),
+    ],
+)
+def test_four_bits_give_the_logprobs_of_transformers(tmp_path, family, scheme, ranks):
+    """They are far nearer to those of the rounded weights than the rounding moved them."""
+    source = make_checkpoint(tmp_path / "source", family, num_hidden_layers=1)
+    model, rounded = quantize_checkpoint(source, tmp_path, scheme)
+    with serve(model, "--dtype", "bfloat16", "--tensor-parallel-size", str(ranks)) as server:
+        served = server.logprobs()
+        counts, layers = server.take_counts(), server.layers()
+    assert counts == {"fused_moe": 1}
+    assert [(layer["experts"], layer["verdict"]) for layer in layers] == [
+        ("moe-plugin", "ok")
+    ] * ranks
+    right, unrounded = ((served - reference_logprobs(f)).abs().median() for f in (rounded, source))
+    print(f"median error {right:.4f}, and {unrounded:.4f} from the unrounded model")
+    assert right < unrounded / 3
 
 
 def test_block_fp8_through_the_triton_kernels(tmp_path):

@@ -99,9 +99,8 @@ def test_activations_match_vllm(toy, stock, layer):
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        ({"has_bias": True}, "expert biases"),
-        ({"activation": "swigluoai"}, "the swigluoai activation"),
-        ({"swiglu_limit": 7.0, "swiglu_alpha": 1.702}, "alpha and beta"),
+        ({"activation": "gelu", "swiglu_limit": 7.0}, "gelu with this swiglu_limit"),
+        ({"swiglu_limit": 7.0, "swiglu_alpha": 1.702}, "silu with this swiglu_alpha"),
     ],
 )
 def test_features_we_lack_stay_with_vllm_and_we_still_route(toy, calls, layer, reason):

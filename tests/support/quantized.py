@@ -5,13 +5,16 @@ import shutil
 from pathlib import Path
 
 import torch
+from compressed_tensors.compressors import pack_fp4_to_uint8, pack_to_int32
+from compressed_tensors.quantization import FP4_E2M1_DATA
 from safetensors.torch import load_file, save_file
 
 from moe_kernels import fp8
-from tests.support.checkpoints import PROMPT, edit_config, reference_logprobs
+from tests.support.checkpoints import FAMILIES, PROMPT, edit_config, reference_logprobs
 
-EXPERT = re.compile(r"\.experts\.\d+\.\w+_proj\.weight$")
+EXPERT = re.compile(r"\.experts\.(\d+\.\w+_proj\.weight|gate_up_proj|down_proj)$")
 GROUP = 32
+FAMILIES.setdefault("gpt_oss", {"num_local_experts": 16, "head_dim": 64, "sliding_window": 8})
 INPUT_SCALE = torch.tensor(0.05)
 
 
@@ -81,6 +84,62 @@ def _w4a16(weight):
     return parts, rounded
 
 
+def _asymmetric(weight, group):
+    """Codes from 0 to 15, their zero points and scales, and the weights that they stand for."""
+    groups = weight.unflatten(1, (-1, group))
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scale = ((high - low) / 15).bfloat16().float()
+    zeros = (-low / scale).round().clamp(0, 15)
+    codes = ((groups / scale).round() + zeros).clamp(0, 15)
+    rounded = ((codes - zeros) * scale).flatten(1)
+    return codes.flatten(1).int(), zeros[..., 0].int(), scale[..., 0], rounded
+
+
+def _w4a16_asymmetric(weight):
+    codes, zeros, scale, rounded = _asymmetric(weight, 2 * GROUP)
+    parts = {
+        "weight_packed": pack_to_int32((codes - 8).to(torch.int8), 4),
+        "weight_zero_point": pack_to_int32((zeros - 8).to(torch.int8), 4, packed_dim=0),
+    }
+    return parts | {"weight_scale": scale, "weight_shape": torch.tensor(weight.shape)}, rounded
+
+
+def _fp4(weight, scale):
+    """Bytes of e2m1 under these scales of groups, and the weights that they stand for."""
+    groups = weight.unflatten(-1, (scale.shape[-1], -1))
+    values = FP4_E2M1_DATA.cast_to_fp4((groups / scale[..., None]).clamp(-6, 6))
+    packed = pack_fp4_to_uint8(values.flatten(-2).flatten(0, -2)).view(*weight.shape[:-1], -1)
+    return packed, (values * scale[..., None]).flatten(-2)
+
+
+def _mxfp4(weight):
+    exponents = weight.unflatten(-1, (-1, 32)).abs().amax(-1).log2().floor() - 2
+    packed, rounded = _fp4(weight, exponents.exp2())
+    return {"weight_packed": packed, "weight_scale": (exponents + 127).to(torch.uint8)}, rounded
+
+
+def _nvfp4(weight):
+    """Gate and up share their global scale, as the quantizers see to."""
+    whole = torch.tensor(6 * weight.shape[1] ** -0.5 / (6 * 448))
+    scale = (weight.unflatten(1, (-1, 16)).abs().amax(2) / 6 / whole).to(fp8.E4M3)
+    packed, rounded = _fp4(weight, scale.float() * whole)
+    parts = {"weight": packed, "weight_scale": scale, "weight_scale_2": whole}
+    return parts | {"input_scale": INPUT_SCALE}, rounded
+
+
+def _ct_nvfp4(weight):
+    parts, rounded = _nvfp4(weight)
+    stored = {"weight_packed": parts["weight"], "weight_scale": parts["weight_scale"]}
+    return stored | {"weight_global_scale": 1 / parts["weight_scale_2"].view(1)}, rounded
+
+
+def _gpt_oss(weight):
+    """transformers keeps all of a layer's experts in one tensor, transposed."""
+    parts, rounded = _mxfp4(weight.mT.contiguous())
+    blocks = parts["weight_packed"].unflatten(-1, (-1, 16))
+    return {"_blocks": blocks, "_scales": parts["weight_scale"]}, rounded.mT
+
+
 def _gptq(weight):
     values, scale, rounded = _integers(weight, 7, GROUP)
     zeros = _pack(torch.full(scale.T.shape, 7))
@@ -88,10 +147,10 @@ def _gptq(weight):
 
 
 def _awq(weight):
-    values, scale, rounded = _integers(weight, 7, GROUP)
+    codes, zeros, scale, rounded = _asymmetric(weight, GROUP)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
-    zeros = _pack(torch.full(scale.T.shape, 8), order)
-    return {"qweight": _pack(values.T + 8, order), "qzeros": zeros, "scales": scale.T}, rounded
+    parts = {"qweight": _pack(codes.T, order), "qzeros": _pack(zeros.T, order), "scales": scale.T}
+    return parts, rounded
 
 
 def _deepseek(**fields):
@@ -166,6 +225,38 @@ SCHEMES = {
     "ct_w4a16": (
         _w4a16,
         _compressed("pack-quantized", "int", 4, {"strategy": "group", "group_size": GROUP}),
+    ),
+    "ct_w4a16_asymmetric": (
+        _w4a16_asymmetric,
+        _compressed(
+            "pack-quantized",
+            "int",
+            4,
+            {"strategy": "group", "group_size": 2 * GROUP, "symmetric": False},
+        ),
+    ),
+    "ct_mxfp4": (
+        _mxfp4,
+        _compressed("mxfp4-pack-quantized", "float", 4, {"strategy": "group", "group_size": 32}),
+    ),
+    "ct_nvfp4": (
+        _ct_nvfp4,
+        _compressed(
+            "nvfp4-pack-quantized", "float", 4, {"strategy": "tensor_group", "group_size": 16}
+        ),
+    ),
+    "modelopt_nvfp4": (
+        _nvfp4,
+        lambda others: {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4",
+            "group_size": 16,
+            "ignore": others,
+        },
+    ),
+    "gpt_oss_mxfp4": (
+        _gpt_oss,
+        lambda others: {"quant_method": "mxfp4", "modules_to_not_convert": others},
     ),
     "modelopt_fp8": (
         _fp8(WHOLE, "weight_scale", torch.squeeze, input_scale=INPUT_SCALE),

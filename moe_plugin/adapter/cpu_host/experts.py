@@ -1,4 +1,4 @@
-"""One stand-in for vLLM's CPU experts: unquantized, FP8, int8 and int4 weights.
+"""One stand-in for vLLM's CPU experts: unquantized, FP8, int8 and 4-bit weights.
 
 It dequantizes each expert that was chosen, and never quantizes activations.
 """
@@ -11,9 +11,9 @@ from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation, apply_moe_activation
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
-from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static
 
 from moe_kernels import fp8
+from moe_plugin.adapter.cpu_host import four_bit
 from moe_plugin.adapter.cpu_host.stand_ins import provide
 
 
@@ -29,10 +29,12 @@ def install() -> None:
         cpu_moe.CPUExpertsFp8,
         cpu_moe.CPUExpertsInt8,
         cpu_moe.CPUExpertsInt4,
+        cpu_moe.CPUExpertsMxfp4,
     ):
         stock.apply = _apply
         for gate in ("current_device", "activation", "routing_method"):
             setattr(stock, f"_supports_{gate}", staticmethod(lambda *_: True))
+        stock._supports_no_act_and_mul = stock._supports_expert_bias = staticmethod(lambda: True)
     cpu_moe.CPUExpertsFp8._supports_quant_scheme = staticmethod(
         lambda weights, _: _is_fp8(weights) and not weights.scale.group_shape.is_per_channel()
     )
@@ -41,10 +43,7 @@ def install() -> None:
     fp8_oracle.backend_to_kernel_cls = lambda backend: (
         [RowScaledCPUExpertsFp8] if backend == cutlass else classes_of(backend)
     )
-    # Any group size; vLLM's kernel has no 32.
-    cpu_moe.CPUExpertsInt4._supports_quant_scheme = staticmethod(
-        lambda weights, inputs: inputs is None and weights.dtype == kInt4Static.dtype
-    )
+    four_bit.install()
     provide(
         "_C",
         silu_and_mul,
@@ -77,8 +76,14 @@ def _apply(
     def project(x: Tensor, weight: Tensor, name: str, expert: int) -> Tensor:
         stored = (getattr(self, f"{name}_{part}") for part in ("scale", "zp", "bias"))
         scale, zero, bias = (None if part is None else part[expert] for part in stored)
-        matrix = _dequantize(weight[expert], scale, zero, self.block_shape).to(x.dtype)
-        return functional.linear(x, matrix, None if bias is None else bias.to(x.dtype))
+        if weight.dtype == torch.uint8 and scale is not None:
+            integers = isinstance(self, cpu_moe.CPUExpertsInt4)
+            matrix = four_bit.dequantize(weight[expert], scale, zero, integers)
+            if isinstance(self, four_bit.CPUExpertsNvfp4):
+                matrix *= (self.g1_alphas if name == "w1" else self.g2_alphas)[expert]
+        else:
+            matrix = _dequantize(weight[expert], scale, zero, self.block_shape)
+        return functional.linear(x, matrix.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
     total = torch.zeros_like(output, dtype=torch.float32)
     for chosen in topk_ids[topk_ids >= 0].unique().tolist():
@@ -87,7 +92,7 @@ def _apply(
             continue
         tokens, slots = torch.where(topk_ids == chosen)
         inner = project(hidden_states[tokens], w1, "w1", expert)
-        activated = inner.new_empty(len(tokens), w2.shape[2])
+        activated = inner.new_empty(len(tokens), inner.shape[1] // (1 + activation.is_gated))
         apply_moe_activation(activation, activated, inner, activation_config=self.activation_config)
         result = project(activated, w2, "w2", expert).float()
         if not apply_router_weight_on_input:

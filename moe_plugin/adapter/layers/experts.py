@@ -53,7 +53,7 @@ class Beside:
     def __init__(self, layer: Any, vllm_config: Any) -> None:
         if reason := _left_alone(layer, vllm_config):
             raise readers.Unreadable(reason)
-        self._experts = readers.read(layer)
+        self._experts = readers.read(layer, layer.apply_router_weight_on_input)
         if self._experts.w13.device != device.current_device():
             raise readers.Unreadable("the weights are offloaded")
         self.layer, self.moe, self.kernel = layer, layer.moe_config, layer.quant_method.moe_kernel
@@ -141,7 +141,10 @@ def _left_alone(layer: Any, vllm_config: Any) -> str | None:
         or getattr(stock, "post_gemm2_hook", None) is not None
         or model_type.startswith(quirks.NORMS_EACH_EXPERT),
         "the weight layout that --monokernel reads": vllm_config.kernel_config.monokernel,
-        "router weights on the input": layer.apply_router_weight_on_input,
+        "router weights on the input of an exchange": layer.apply_router_weight_on_input
+        and not isinstance(
+            getattr(kernel, "prepare_finalize", None), MoEPrepareAndFinalizeNoDPEPModular
+        ),
         "fused shared experts": layer.expert_map_manager.num_fused_shared_experts > 0,
         f"the {backend} layout": parallel.use_passthrough_all2all
         or (parallel.use_all2all_kernels and backend not in ALL2ALL_BACKENDS),

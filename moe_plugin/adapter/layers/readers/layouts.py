@@ -31,4 +31,22 @@ def row_order(kernel: Any) -> dict[str, Any]:
         return {}
     if name in UP_FIRST:
         return {"up_first": True}
-    raise Unreadable(f"our kernels do not read the weights as {name} lays them out")
+    raise _unknown(name)
+
+
+def packed(layer: Any, kernel: Any, on_the_host: str, on_a_gpu: str = "") -> dict[str, Any]:
+    """The fields that all 4-bit formats have, if `kernel` is of a class that keeps them in rows."""
+    name = type(kernel).__name__
+    if name != on_a_gpu and not (settings.cpu_host() and name == on_the_host):
+        raise _unknown(name)
+    return {
+        "w13": layer.w13_weight,
+        "w2": layer.w2_weight,
+        "w13_scale": kernel.w1_scale,
+        "w2_scale": kernel.w2_scale,
+        "activation_dtype": layer.moe_config.in_dtype,
+    }
+
+
+def _unknown(name: str) -> Unreadable:
+    return Unreadable(f"our kernels do not read the weights as {name} lays them out")

@@ -1,0 +1,20 @@
+"""NVFP4, from ModelOpt and compressed-tensors checkpoints."""
+
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+
+from moe_plugin.adapter import seams
+from moe_plugin.adapter.layers.readers.layouts import packed
+
+seams.need(FusedMoEExperts, "g1_alphas", "g2_alphas")
+
+METHODS = ("ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod")
+
+
+def read(layer: Any, kernel: Any) -> dict[str, Any]:
+    return packed(layer, kernel, on_the_host="CPUExpertsNvfp4") | {
+        "weight_format": "nvfp4",
+        "w13_global_scale": kernel.g1_alphas,
+        "w2_global_scale": kernel.g2_alphas,
+    }
