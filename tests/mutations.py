@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 KERNELS = "kernels/moe_kernels/gpu"
 ROUTING = f"{KERNELS}/routing.py", "tests/kernels/test_routing.py"
+PATHS_TESTS = "tests/kernels/test_batch_paths.py"
+VARIANTS_TESTS = "tests/kernels/test_gpu_variants.py"
 HOPPER_TESTS = "tests/kernels/test_hopper.py"
 # fault: (source file, the tests that should notice, right text, wrong text)
 FAULTS = {
@@ -36,10 +38,10 @@ FAULTS = {
         "    gate, up = up, gate\n    if LAYER.limit > 0:\n",
     ),
     "a block scale off by one": (
-        f"{KERNELS}/operands.py",
+        f"{KERNELS}/weights.py",
         "tests/kernels/test_experts.py",
-        "group if FORMAT.scale_width else 0",
-        "tl.maximum(group - 1, 0) if FORMAT.scale_width else 0",
+        "        index = group\n",
+        "        index = tl.maximum(group - 1, 0)\n",
     ),
     "UE8M0 read as signed": (
         f"{KERNELS}/operands.py",
@@ -80,10 +82,46 @@ FAULTS = {
         "chunk <= program, found",
     ),
     "a grouped product takes the next group's scale": (
-        f"{KERNELS}/grouped_gemm.py",
+        f"{KERNELS}/grouped_tile.py",
         "tests/kernels/test_experts.py",
         "index = group * LAYER.group // X_GROUP",
         "index = (group + 1) % GROUPS * LAYER.group // X_GROUP",
+    ),
+    "the sort ranks pairs backwards": (
+        f"{KERNELS}/sort.py",
+        PATHS_TESTS,
+        "index[:, None] < index[None, :]",
+        "index[:, None] > index[None, :]",
+    ),
+    "a tail takes one row too many": (
+        f"{KERNELS}/table.py",
+        PATHS_TESTS,
+        "(tile.count <= TILE.tail) == TAIL",
+        "(tile.count <= TILE.tail + 1) == TAIL",
+    ),
+    "the fused product reuses a group's scale": (
+        f"{KERNELS}/grouped_tile.py",
+        PATHS_TESTS,
+        "scale = inner[group][1]",
+        "scale = inner[0][1]",
+    ),
+    "every chunk takes the first columns": (
+        f"{KERNELS}/grouped_gemm.py",
+        PATHS_TESTS,
+        "first_tile=first_column // tile.rows",
+        "first_tile=0",
+    ),
+    "every band of a folded tile adds the bias": (
+        f"{KERNELS}/decode.py",
+        VARIANTS_TESTS,
+        "biased=row_band == 0",
+        "biased=None",
+    ),
+    "rows swap their zero points": (
+        f"{KERNELS}/formats/int4.py",
+        VARIANTS_TESTS,
+        "rows % 2 == 0",
+        "rows % 2 == 1",
     ),
     "a CPU tile drops its earlier columns": (
         "kernels/moe_kernels/cpu/tile.py",
@@ -106,8 +144,8 @@ FAULTS = {
     "the last token skipped": (
         f"{KERNELS}/combine.py",
         "tests/kernels/test_experts.py",
-        "(tokens * cdiv(",
-        "((tokens - 1) * cdiv(",
+        "(token < tokens) & ",
+        "(token < tokens - 1) & ",
     ),
 }
 

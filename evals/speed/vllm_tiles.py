@@ -2,12 +2,11 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
-from unittest import mock
 
 from triton.runtime.errors import OutOfResources
-from vllm.model_executor.layers import fused_moe as package
+from vllm.model_executor.layers.fused_moe import override_config
 from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, get_moe_configs
 
 from moe_kernels import reference
@@ -73,6 +72,12 @@ class TunedTriton(VllmLayer):
         return min(candidates, key=microseconds)
 
 
-def _using(tiles: Tiles) -> Any:
-    """vLLM's `override_config` would leave them in force after an error."""
-    return mock.patch.object(package, "_config", tiles)
+@contextlib.contextmanager
+def _using(tiles: Tiles) -> Iterator[None]:
+    """vLLM's `override_config` would leave them in force after an error, so it never sees one."""
+    override = override_config(tiles)
+    override.__enter__()
+    try:
+        yield
+    finally:
+        override.__exit__(None, None, None)

@@ -208,12 +208,10 @@ def _decode_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
     if layer.weight_format.bits < 8:  # a tile is unpacked into registers
         down = Tile(DECODE_TOKENS, MMA_ROWS, warps=4, stages=5, occupancy=3)
     gate_up = down
-    # Room for fewer tokens folds a tile, which makes more of them. Wide experts make enough as is.
-    rows = (1 + layer.gated) * layer.intermediate
-    if (
-        rows * layer.top_k * layer.num_held // layer.num_experts
-        < machine.sms * down.occupancy * down.rows
-    ):
+    # A tile with room for fewer tokens is folded, so there are more tiles. That is only needed if
+    # one token's experts would not fill the GPU.
+    rows = (1 + layer.gated) * layer.intermediate * layer.top_k * layer.num_held
+    if rows // layer.num_experts < machine.sms * down.occupancy * down.rows:
         gate_up = replace(down, tokens=tokens)
         if tokens == 4:
             gate_up = Tile(tokens, MMA_ROWS, warps=4, stages=5, occupancy=3)
@@ -245,7 +243,7 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
 
 
 def _tail(layer: Layer, tokens: int) -> int:
-    """With a tail, which instruction computes a token depends on the rest of the batch."""
+    """A tail is not batch invariant: the rest of the batch decides which tile a token is in."""
     return _TAIL if tokens > _TAIL and not layer.batch_invariant else 0
 
 
@@ -266,11 +264,10 @@ def _fused_plans(rule: Plan, layer: Layer, machine: Machine) -> Iterator[Plan]:
     if not can_fuse(layer):
         return
     tokens = min(rule.gate_up.tokens, MMA_ROWS)  # with more, the sums leave no registers over
-    tile = Tile(
-        tokens, 2 * step_of(layer), warps=8, stages=6, occupancy=1, tail=_tail(layer, tokens)
-    )
+    step = step_of(layer)
+    tile = Tile(tokens, 2 * step, warps=8, stages=6, occupancy=1, tail=_tail(layer, tokens))
     # The intermediate takes room from both pipelines, and the outputs' way to memory from one.
-    width = cdiv(layer.intermediate, step_of(layer)) * step_of(layer)
+    width = cdiv(layer.intermediate, step) * step
     room = machine.shared_memory - tokens * width * layer.operand_dtype.itemsize
     gate_up = _fit(tile, "batch", "gate_up", layer, replace(machine, shared_memory=room))
     stages = (room - _SCRATCH - 2 * tokens * 128) // (128 * width * layer.weight_format.bits // 8)
@@ -299,18 +296,16 @@ def _fit(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> Ti
 
 
 def _stages(tile: Tile, path: str, name: str, layer: Layer, machine: Machine) -> int:
+    """How many stages of the product `name` fit in shared memory."""
+    step, operand = step_of(layer), layer.operand_dtype.itemsize
     spare = machine.shared_memory // tile.occupancy - _SCRATCH
-    stage = tile.rows * step_of(layer) * layer.weight_format.bits // 8
+    stage = tile.rows * step * layer.weight_format.bits // 8
     if path == "decode":  # activations wait unquantized, in one buffer fewer
-        waiting = (
-            DECODE_TOKENS
-            * step_of(layer)
-            * (4 if name == "down" else max(layer.operand_dtype.itemsize, 2))
-        )
+        waiting = DECODE_TOKENS * step * (4 if name == "down" else max(operand, 2))
         stage, spare = stage + waiting, spare + waiting
     else:
-        stage += tile.tokens * step_of(layer) * layer.operand_dtype.itemsize
-        if name == "down" and span(layer.hidden, layer.intermediate, step_of(layer), tile) > 1:
+        stage += tile.tokens * step * operand
+        if name == "down" and span(layer.hidden, layer.intermediate, step, tile) > 1:
             # Outputs pass through shared memory while the next tile's copies are in flight.
             spare -= min(2 * tile.tokens * tile.rows, 32 * 1024)
     return spare // stage

@@ -11,7 +11,7 @@ from moe_kernels import Experts, Layer, Routing, formats, reference
 from moe_kernels.accuracy import compare, tolerance
 from tests.kernels.support import DEVICE, SMALL, both_paths, make_case, restride, tensor
 
-pytestmark = [pytest.mark.backends("native"), pytest.mark.usefixtures("poisoned")]
+pytestmark = pytest.mark.usefixtures("poisoned")
 GPT_OSS = {"interleaved": True, "swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 1.5}
 FEATURES = {
     "biases": {"expert_biases": True},

@@ -42,6 +42,26 @@ def test_tuning_overrides_only_its_range():
     assert chosen == [rule, other, other, rule]
 
 
+def test_tuning_needs_only_the_fields_of_the_first_release():
+    tile = {"tokens": 64, "rows": 256, "warps": 4, "stages": 3, "occupancy": 1}
+    entry = {"tokens": [33, 128], "path": "batch", "prefetch": False, "gate_up": tile, "down": tile}
+    plan = tiles.choose(DEEPSEEK, 64, tiles.H100, json.dumps([entry]))
+    assert plan == tiles.Plan("batch", tiles.Tile(**tile), tiles.Tile(**tile))
+
+
+@pytest.mark.parametrize(
+    ("name", "paths"),
+    [
+        ("deepseek-v3-tp8", {"batch", "fused", "chunked"}),
+        ("qwen3.5-35b", {"batch", "fused"}),
+        ("deepseek-v3-ep8", {"batch", "chunked"}),
+        ("qwen3-30b-a3b", {"batch"}),
+    ],
+)
+def test_other_paths_are_offered_only_where_they_could_gain(name, paths):
+    assert {plan.path for plan in tiles.candidates(SHAPES[name], 16384, tiles.H100)} == paths
+
+
 def test_tuning_reaches_the_kernels(launches):
     case = make_case(2)
     case.experts = with_plan(case.experts, 2, tiles.choose(DEEPSEEK, 64, tiles.H100))
@@ -93,6 +113,13 @@ def test_every_candidates_shape_is_right(tokens):
         lambda entry: entry["down"].update(stages="3"),
         lambda entry: entry["down"].update(tokens=8),
         lambda entry: entry["gate_up"].update(rows=128),
+        lambda entry: entry["down"].update(tail=16),
+        lambda entry: entry["down"].update(tail=-1),
+        lambda entry: entry.update(chunk=64),
+        lambda entry: entry.update(path="chunked"),
+        lambda entry: entry.update(path="chunked", chunk=100),
+        lambda entry: entry.update(path="fused", specialized=True),
+        lambda entry: entry.update(path="fused", down=entry["down"] | {"tokens": 32}),
     ],
 )
 def test_damaged_tuning_is_refused(damage):

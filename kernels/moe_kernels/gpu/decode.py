@@ -110,8 +110,9 @@ def decode_gate_up_kernel(
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """An item is `FEATURES` features of one listed expert, for all the tokens that chose it."""
     begin(PDL)
-    if tl.program_id(0) == 0:
+    if tl.program_id(0) == 0:  # the next launch counts its arrivals from zero
         tl.store(arrivals + tl.arange(0, ARRIVALS), 0)
     TILES: tl.constexpr = (LAYER.intermediate + FEATURES - 1) // FEATURES
     # The grid is no larger than the list's room, so the first entry can be read beside the count.
@@ -165,6 +166,7 @@ def _first_product(
     cut into FOLD bands that each read another group, and the blocks on the diagonal are summed.
     """
     FOLD: tl.constexpr = COLUMNS // TILE.tokens
+    tl.static_assert(FOLD * TILE.tokens == COLUMNS, "the bands must fill the instruction's columns")
     BAND: tl.constexpr = TILE.rows // FOLD
     GROUPS: tl.constexpr = (LAYER.hidden + LAYER.group - 1) // LAYER.group
     row = tl.arange(0, TILE.rows)
@@ -191,12 +193,15 @@ def _first_product(
             starts = x_scale + token.to(tl.int64) * scale_row_stride
             scale = load_scale(starts, scale_stride, index, present)
         total = add_product(
-            total, values, scale, w13, None, expert, w_rows, group, True, FOLD, row_band
-        )
+            total, values, scale, w13, expert, w_rows, group,
+            WEIGHTS_FIRST=True, FOLD=FOLD, skew=row_band,
+        )  # fmt: skip
     factor = None
     if LAYER.weights_on_input:
         factor = tl.load(token_weights + token, present, other=0.0)
-    total = finish_rows(total, w13, expert, w_rows, True, factor, biased=row_band == 0)
+    total = finish_rows(
+        total, w13, expert, w_rows, WEIGHTS_FIRST=True, factor=factor, biased=row_band == 0
+    )
 
     if FOLD > 1:
         total = tl.where(row_band[:, None] == column_band[None, :], total, 0.0)
@@ -221,6 +226,8 @@ def decode_down_kernel(
     DTYPE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """`PARTS` programs share each tile of `w2`'s rows. `DTYPE` is the operands' type."""
+    tl.static_assert(TILE.tokens == COLUMNS, "only the first product folds its tile")
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
     tile, part = tl.program_id(0), tl.program_id(1)
     first_row = tile * TILE.rows
@@ -242,9 +249,9 @@ def decode_down_kernel(
         values, scale = encode(values, a2_scale, DTYPE, LAYER)
         product = add_product(
             tl.zeros_like(total), values, scale if LAYER.inner_scaled else None,
-            w2, None, expert, first_row, group, True,
+            w2, expert, first_row, group, WEIGHTS_FIRST=True,
         )  # fmt: skip
-        product = finish_rows(product, w2, expert, first_row, True, biased=group == 0)
+        product = finish_rows(product, w2, expert, first_row, WEIGHTS_FIRST=True, biased=group == 0)
         if not LAYER.weights_on_input:
             weight = tl.load(slot_weights + slot * MAX_TOKENS + token, present, other=0.0)
             product *= weight[None, :]

@@ -4,6 +4,8 @@ Programs share out items, each of which is a token tile of the table and some of
 weights. If a `Tile` has a tail, a kernel holds its work twice, once for each height, and an item
 runs the one that its row count asks for. So an expert's tail follows its other tiles closely, and
 finds their weights in L2.
+
+The loops over items forbid hoisting (`disable_licm`), because the sums leave no registers for it.
 """
 
 from typing import Any
@@ -36,7 +38,7 @@ from moe_kernels.gpu.operands import (
 )
 from moe_kernels.gpu.schedule import my_items, split_item
 from moe_kernels.gpu.sort import SortedRows
-from moe_kernels.gpu.table import count_tiles, read_tile
+from moe_kernels.gpu.table import count_tiles, has_height, read_tile
 from moe_kernels.gpu.weights import Weights, descriptor_of, weights_of
 
 MAX_STRIP = 128  # rows of `w2`
@@ -178,11 +180,11 @@ def gate_up_kernel(
     scale_strides = (scale_expert_stride, scale_row_stride, scale_stride)
     token_tiles = count_tiles(table)
     start, stop, step = my_items(token_tiles * WEIGHT_TILES)
-    for item in tl.range(start, stop, step, disable_licm=True):  # hoisting would spill
+    for item in tl.range(start, stop, step, disable_licm=True):
         token_tile, weight_tile = split_item(item, token_tiles, WEIGHT_TILES)
         tile, feature = read_tile(table, token_tile), weight_tile * FEATURES
         for tail in tl.static_range(2 if TILE.tail else 1):
-            if (tile.count <= TILE.tail) == tail:
+            if has_height(tile, TILE, tail):
                 token = input_rows(order, capacity, tile, TILE.tail if tail else TILE.tokens, TOP_K)
                 factor = None
                 if input_weights is not None:
@@ -221,11 +223,11 @@ def down_kernel(
     first_column = first_tile * TILE.rows if LAYER.hidden > COLUMNS else 0
     token_tiles = count_tiles(table)
     start, stop, step = my_items(token_tiles * (WEIGHT_TILES // SPAN))
-    for item in tl.range(start, stop, step, disable_licm=True):  # hoisting would spill
+    for item in tl.range(start, stop, step, disable_licm=True):
         token_tile, span = split_item(item, token_tiles, WEIGHT_TILES // SPAN)
         tile, column = read_tile(table, token_tile), first_column + span * SPAN * TILE.rows
         for tail in tl.static_range(2 if TILE.tail else 1):
-            if (tile.count <= TILE.tail) == tail:
+            if has_height(tile, TILE, tail):
                 targets = output_rows(out, capacity, tile, TILE.tail if tail else TILE.tokens)
                 factor = None
                 if output_weights is not None:
@@ -268,10 +270,10 @@ def fused_mlp_kernel(
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
     scale_strides = (scale_expert_stride, scale_row_stride, scale_stride)
     start, stop, step = my_items(count_tiles(table))
-    for item in tl.range(start, stop, step, disable_licm=True):  # hoisting would spill
+    for item in tl.range(start, stop, step, disable_licm=True):
         tile = read_tile(table, item)
         for tail in tl.static_range(2 if TILE.tail else 1):
-            if (tile.count <= TILE.tail) == tail:
+            if has_height(tile, TILE, tail):
                 token = input_rows(order, capacity, tile, TILE.tail if tail else TILE.tokens, TOP_K)
                 factor = None
                 if input_weights is not None:

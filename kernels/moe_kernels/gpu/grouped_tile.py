@@ -238,7 +238,7 @@ def _add_group(
     group: tl.tensor,
 ) -> tl.tensor:
     WEIGHTS_FIRST: tl.constexpr = _weights_first(x.shape[0], weights.format)
-    return add_product(total, x, x_scale, weights, descriptor, expert, first, group, WEIGHTS_FIRST)
+    return add_product(total, x, x_scale, weights, expert, first, group, WEIGHTS_FIRST, descriptor)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """How a kernel is handed a layer's constants and tensors, and how it reads groups and scales."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,6 +51,9 @@ class LayerConstants(Constant):
     weights_on_input: bool
 
 
+_constants_of = functools.cache(LayerConstants)
+
+
 class Matrices(NamedTuple):
     """A tensor of [experts, rows, columns]. One that all experts share has expert stride zero."""
 
@@ -64,7 +68,7 @@ def matrices(tensor: Tensor) -> Matrices:
 
 
 def layer_of(experts: Experts) -> LayerConstants:
-    return LayerConstants(
+    return _constants_of(
         hidden=experts.hidden,
         intermediate=experts.intermediate,
         group=step_columns(experts.format, experts.operand_dtype, experts.group),

@@ -68,6 +68,12 @@ def read_tile(table: tl.tensor, tile: tl.tensor) -> TokenTile:
 
 
 @triton.jit
+def has_height(tile: TokenTile, TILE: tl.constexpr, TAIL: tl.constexpr) -> tl.tensor:
+    """Whether `tile` is computed as a tail, if `TAIL`, or else at the full height."""
+    return (tile.count <= TILE.tail) == TAIL
+
+
+@triton.jit
 def write_tables(
     gate_up_table: tl.tensor,
     down_table: tl.tensor,

@@ -118,17 +118,17 @@ def add_product(
     x: tl.tensor,
     x_scale: tl.tensor,
     weights: Weights,
-    descriptor: tl.tensor,
     expert: tl.tensor,
     rows: tl.tensor,
     group: tl.tensor,
     WEIGHTS_FIRST: tl.constexpr,
+    descriptor: tl.tensor = None,
     FOLD: tl.constexpr = 1,
     skew: tl.tensor = None,
 ) -> tl.tensor:
     """Add the product of `x` [tokens, k] and the `group`-th run of k columns of some weight rows.
 
-    `descriptor` is None, or copies strips. `FOLD` and `skew` are those of `load_group`, and the
+    A `descriptor` copies strips by TMA. `FOLD` and `skew` are those of `load_group`, and the
     layout of `total` is that of `accumulate`. Scales of whole rows are left to `finish_rows`.
     """
     FORMAT: tl.constexpr = weights.format.value
