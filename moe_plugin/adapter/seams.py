@@ -36,7 +36,9 @@ def checked() -> Iterator[None]:
         if not (error.name or "").startswith("vllm"):
             raise
         raise _error([str(error).partition(" (/")[0]]) from error
-    if faults := [fault for owner, member in _DECLARED if (fault := _fault(owner, member))]:
+    # Each is checked once, before the adapter may have wrapped it.
+    declared, _DECLARED[:] = list(_DECLARED), []
+    if faults := [fault for owner, member in declared if (fault := _fault(owner, member))]:
         raise _error(faults)
 
 

@@ -20,7 +20,7 @@ from vllm.v1.worker.ubatching import dbo_enabled
 
 import moe_kernels
 from moe_kernels import Experts, tiles
-from moe_plugin import quirks
+from moe_plugin import quirks, settings
 from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import device, readers
 from moe_plugin.race.speed import EVERY_COUNT, Ranges, within
@@ -92,9 +92,8 @@ class Beside:
     def show_memory_use(self, x: Tensor, weights: Tensor, ids: Tensor, x_scale: Any = None) -> None:
         """vLLM budgets memory by its largest batch. If that is not ours, ours run beside it."""
         tokens = min(max((last for _, last in self.ranges), default=0), len(x))
-        if tokens and x.is_cuda and len(x) >= self.moe.max_num_tokens and not self.batched:
-            if device.workspace_is_locked():
-                return
+        profiling = len(x) >= self.moe.max_num_tokens and not device.workspace_is_locked()
+        if tokens and profiling and not (self.batched or settings.cpu_host()):
             if x_scale is not None and x_scale.numel() > 1:
                 x_scale = x_scale[:tokens]
             rows = (tensor[:tokens] for tensor in (x, weights, ids))
@@ -133,6 +132,8 @@ def _left_alone(layer: Any, vllm_config: Any) -> str | None:
     if "DeepGemm" in type(stock).__name__:
         for variable in filter(envs.is_set, ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")):
             return f"{variable} is set"
+    if kernel is not None and kernel.is_monolithic:
+        return f"our kernels do not read the weights as {type(stock).__name__} lays them out"
     model_type = vllm_config.model_config.hf_text_config.model_type
     backend = parallel.all2all_backend
     used = {

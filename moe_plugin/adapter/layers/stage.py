@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
-from vllm.forward_context import create_forward_context, override_forward_context
+from vllm.forward_context import (
+    DPMetadata,
+    create_forward_context,
+    get_forward_context,
+    override_forward_context,
+)
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.utils import flashinfer
-from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 import moe_kernels
 from moe_kernels import Layer, Routing, fp8, selftest
@@ -240,9 +244,11 @@ class Stage:
             meta = mk.ExpertTokensMetadata(counts, counts.cpu())
         arguments = (self.moe.in_dtype, *arrived, layer.w13_weight, layer.w2_weight, weights, ids)
         arguments += (layer.activation, self.moe.num_experts, local, layer.expert_map, False, meta)
+        # DeepGEMM's batched experts choose their tiles by how many tokens all ranks hold.
+        ranks = DPMetadata(torch.full((self.moe.dp_size,), tokens)) if beside.batched else None
 
         def call(ranges: Ranges) -> Tensor:
-            beside.ranges = ranges
+            beside.ranges, get_forward_context().dp_metadata = ranges, ranks
             output = beside.kernel.impl._fused_experts(*arguments)
             return output[0, :rows] if beside.batched else output
 
@@ -255,7 +261,7 @@ class Stage:
         if self.beside.alone:
             return x, None
         if getattr(exchange, "use_fp8_dispatch", False):  # DeepEP quantizes, with scales by column
-            values, scale = fp8.quantize(x, (1, 128), ue8m0=is_deep_gemm_e8m0_used())
+            values, scale = fp8.quantize(x, (1, 128), ue8m0=exchange.use_ue8m0_dispatch)
             scale = fp8.pack_ue8m0(scale) if exchange.use_ue8m0_dispatch else scale
             return values, scale.T.contiguous().T
         return no_dp_ep._quantize_input(x, stock.quant_config, stock.expects_unquantized_inputs)
