@@ -1,19 +1,22 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# `make test VLLM=0.35` takes that release of vLLM, in an environment of its own.
+VENV := .venv$(if $(VLLM),-$(VLLM))
+BIN := $(VENV)/bin
 # Bytecode files halve vLLM's start-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test lint mutations
+.PHONY: install serve test test-plugin lint mutations
 
-install: .venv/installed
+install: $(VENV)/installed
 
 .uv/bin/uv:
 	$(PYTHON) -m venv .uv
 	.uv/bin/pip install --quiet uv
 
-.venv/installed: pyproject.toml | .uv/bin/uv
-	.uv/bin/uv venv --quiet --allow-existing --python .uv/bin/python .venv
-	.uv/bin/uv pip install --quiet --python $(BIN)/python --editable '.[dev,evals]'
+$(VENV)/installed: pyproject.toml | .uv/bin/uv
+	.uv/bin/uv venv --quiet --allow-existing --python .uv/bin/python $(VENV)
+	.uv/bin/uv pip install --quiet --python $(BIN)/python --editable '.[dev,evals]' \
+		$(if $(VLLM),'vllm==$(VLLM).*')
 	touch $@
 
 serve: install
@@ -24,11 +27,17 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The first run uses the GPU if there is one. The second always uses the CPU host.
+# The first run uses the GPU if there is one. The others never do.
 GPU_TESTS := tests/kernels tests/gpu
 test: lint
 	$(BIN)/pytest -n 2 $(GPU_TESTS)
 	MOE_PLUGIN_CPU=1 $(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore=,$(GPU_TESTS))
+	MOE_TESTS_CUDA_PLATFORM=1 $(BIN)/pytest tests/cuda_platform
+
+# Only the tests that depend on vLLM's release.
+test-plugin: install
+	MOE_PLUGIN_CPU=1 $(BIN)/pytest -n 2 --dist loadgroup tests/plugin tests/e2e
+	MOE_TESTS_CUDA_PLATFORM=1 $(BIN)/pytest tests/cuda_platform
 
 mutations: install
 	$(BIN)/python tests/mutations.py

@@ -10,8 +10,10 @@ from typing import Any
 def register() -> None:
     """Attach to vLLM. Runs once in each of its processes."""
     from moe_plugin import settings
+    from moe_plugin.adapter import releases
 
     settings.validate()
+    releases.check()
     if settings.mode() != "off":
         from moe_plugin.adapter import seams
 

@@ -1,9 +1,6 @@
-"""The environment variables we read or set, and the vLLM versions we run on."""
+"""The environment variables that we read or set."""
 
 import os
-from importlib.metadata import version
-
-SUPPORTED_VLLM = "0.36"
 
 # Without these vLLM probes an outside address for its own, and listens on it.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -33,18 +30,12 @@ def cpu_host() -> bool:
 
 
 def validate() -> None:
-    """Raise `SettingsError` for a bad value or an unsupported vLLM."""
-    on_cpu_host, attached = cpu_host(), mode() != "off"
-    strict(), count_load()
+    """Raise `SettingsError` for a bad value."""
+    for read in (mode, cpu_host, strict, count_load):
+        read()
     interpreted = _choice("MOE_KERNELS_INTERPRET", "0", "1") == "1"
-    if interpreted and not on_cpu_host and os.environ.get("TRITON_INTERPRET") != "1":
+    if interpreted and not cpu_host() and os.environ.get("TRITON_INTERPRET") != "1":
         raise SettingsError("MOE_KERNELS_INTERPRET=1 needs TRITON_INTERPRET=1 too")
-    installed = version("vllm")
-    if (attached or on_cpu_host) and installed.split(".")[:2] != SUPPORTED_VLLM.split("."):
-        raise SettingsError(
-            f"moe-plugin needs vLLM {SUPPORTED_VLLM}.x, and {installed} is installed. Install "
-            f"'vllm=={SUPPORTED_VLLM}.*', or set MOE_PLUGIN_MODE=off to run without the plugin."
-        )
 
 
 def set_defaults(variables: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ from typing import NoReturn
 import yaml
 
 from moe_plugin import settings
+from moe_plugin.adapter import releases
 from moe_plugin.log import summary
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,6 +35,7 @@ def serve(arguments: list[str]) -> NoReturn:
         )
         os.environ["MOE_PLUGIN_CPU"] = "1"
     settings.validate()
+    releases.check()
     command = vllm_command(arguments)
     settings.set_defaults(environment(arguments))
     os.environ["VLLM_PLUGINS"] = plugin_list()

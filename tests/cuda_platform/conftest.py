@@ -1,4 +1,4 @@
-"""This tier runs in a process of its own: `MOE_TESTS_CUDA_PLATFORM=1 pytest tests/cuda_platform`."""
+"""This tier needs its own process: `MOE_TESTS_CUDA_PLATFORM=1 pytest tests/cuda_platform`."""
 
 import functools
 import io

@@ -24,6 +24,7 @@ DriverGetVersion GetErrorString GetProcAddress_v2 MemAddressFree MemAddressReser
 MemGetAllocationGranularity MemMap MemRelease MemSetAccess MemUnmap PointerGetAttribute
 TensorMapEncodeTiled"""
 NO_DEVICE = 100
+REMEMBER = ("vllm.logger", "vllm.model_executor.models")  # their caches know nothing of the GPU
 
 GPU = SimpleNamespace(
     name="NVIDIA H200",
@@ -46,9 +47,9 @@ def forget():
     from vllm.utils.deep_gemm import DeepGemmQuantScaleFMT
 
     for cached in gc.get_objects():
-        if type(cached) is functools._lru_cache_wrapper and cached.__module__.startswith("vllm."):
-            if not cached.__module__.startswith(("vllm.logger", "vllm.model_executor.models")):
-                cached.cache_clear()
+        module = cached.__module__ if type(cached) is functools._lru_cache_wrapper else ""
+        if module.startswith("vllm.") and not module.startswith(REMEMBER):
+            cached.cache_clear()
     DeepGemmQuantScaleFMT._oracle_cache = None
 
 

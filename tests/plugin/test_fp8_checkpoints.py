@@ -100,6 +100,25 @@ def test_shards_of_192_sum_to_the_whole(tmp_path, monkeypatch, scheme):
     assert_matches_transformers(total, rounded)
 
 
+@pytest.mark.parametrize("scheme", ["fp8_block", "ct_fp8_block"])
+def test_experts_320_wide_load_wherever_the_refusal_says(tmp_path, monkeypatch, scheme):
+    """Their last block of 128 is half used."""
+    folder, rounded = checkpoint(tmp_path, scheme, moe_intermediate_size=320)
+    as_rank(monkeypatch, tp_size=4)
+    with pytest.raises(SplitError, match=r"work: 1, 2, 5, 10\. With --enable-expert-parallel"):
+        load_model(folder)
+    as_rank(monkeypatch, tp_size=10, tp_rank=9)
+    assert forward(*load_model(folder)).any()
+    for kind, ranks in [("tp", 1), ("tp", 2), ("ep", 2)]:
+        total = 0
+        for rank in range(ranks):
+            as_rank(
+                monkeypatch, use_ep=kind == "ep", **{f"{kind}_size": ranks, f"{kind}_rank": rank}
+            )
+            total += forward(*load_model(folder))
+        assert_matches_transformers(total, rounded)
+
+
 def test_16_experts_on_7_ranks_sum_to_the_whole(tmp_path, monkeypatch):
     folder, rounded = checkpoint(tmp_path, "fp8_block")
     total = 0

@@ -1,30 +1,49 @@
 """Our variables, the vLLM version, the factor's spellings, and what `moe-plugin serve` adds."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 
 import moe_plugin
 from moe_plugin import settings
+from moe_plugin.adapter import releases
 from moe_plugin.audit.factor import KEYS, FactorError, configured_factor
 from moe_plugin.commands import serve
 
 
-@pytest.mark.parametrize("name", ["MOE_PLUGIN_MODE", "MOE_PLUGIN_CPU", "MOE_KERNELS_INTERPRET"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MOE_PLUGIN_MODE",
+        "MOE_PLUGIN_CPU",
+        "MOE_PLUGIN_STRICT",
+        "MOE_PLUGIN_LOAD",
+        "MOE_KERNELS_INTERPRET",
+    ],
+)
 def test_a_bad_value_stops_the_start(monkeypatch, name):
     monkeypatch.setenv(name, "yes")
     with pytest.raises(settings.SettingsError, match=f"{name} is 'yes'; use one of"):
         moe_plugin.register()
 
 
-@pytest.mark.parametrize("installed", ["0.35.2", "0.37.0", "0.360.0", "1.36.0"])
+@pytest.mark.parametrize("installed", ["0.34.2", "0.37.0", "0.360.0", "1.36.0"])
 def test_an_unsupported_vllm_stops_the_start_unless_we_are_off(monkeypatch, installed):
     monkeypatch.setenv("MOE_PLUGIN_CPU", "0")
-    monkeypatch.setattr(settings, "version", lambda name: installed)
-    with pytest.raises(settings.SettingsError, match=f"needs vLLM 0.36.x, and {installed}"):
+    monkeypatch.setattr(releases, "version", lambda name: installed)
+    with pytest.raises(settings.SettingsError, match=f"needs vLLM 0.35 or 0.36, and {installed}"):
         moe_plugin.register()
     monkeypatch.setenv("MOE_PLUGIN_MODE", "off")
     moe_plugin.register()
+
+
+def test_serve_with_no_gpu_takes_the_interpreter_and_sets_what_it_needs(monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "environ", {"MOE_KERNELS_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""})
+    monkeypatch.setattr(os, "execv", lambda *command: started.append(moe_plugin.cpu_platform()))
+    serve.serve(["some/model"])
+    assert started[0].endswith("CpuHostPlatform") and os.environ["TRITON_INTERPRET"] == "1"
 
 
 def test_the_cpu_host_is_never_on_by_itself(monkeypatch):

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from moe_plugin.adapter import releases
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 KV_CACHE_BYTES = 2 << 30
+BLOCK_FP8_LINEAR = {"0.35": "CPUFp8BlockScaledMMKernel", "0.36": "CPUFp8BlockLinearKernel"}
 # This package's modules with an `install()`. Most import vLLM, which needs its platform first.
 STAND_INS = (
     "attention",
@@ -39,10 +42,9 @@ class CpuHostPlatform(CpuPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
-        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
-        if is_runtime_default(compilation.mode):
+        if not isinstance(compilation.mode, int):  # the user has not chosen one
             compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False  # interpreted kernels never compile
@@ -76,7 +78,7 @@ class CpuHostPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Runs in each worker, before it builds the model."""
-        from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel
+        from vllm.model_executor.kernels import linear
         from vllm.model_executor.layers.fused_moe.router import router_factory
         from vllm.model_executor.layers.fused_moe.runner import moe_runner
 
@@ -86,7 +88,7 @@ class CpuHostPlatform(CpuPlatform):
         for name in STAND_INS:
             import_module(f"moe_plugin.adapter.cpu_host.{name}").install()
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
-        CPUFp8BlockLinearKernel.is_supported = classmethod(_supported)
+        getattr(linear, BLOCK_FP8_LINEAR[releases.series()]).is_supported = classmethod(_supported)
         # The GPU's routers, and a layer that is opaque to torch.compile as it is on a GPU.
         router_factory.current_platform = moe_runner.current_platform = _NotCpu()
 

@@ -7,9 +7,11 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import moe_kernels
 from moe_kernels.formats.e4m3 import read_scale
+from moe_kernels.fp8 import cdiv
 from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import formats, splits
 from moe_plugin.adapter.layers.experts import Beside
+from moe_plugin.patching import patched
 
 seams.need(
     RoutedExperts,
@@ -57,22 +59,30 @@ class PluginRoutedExperts(RoutedExperts):
         expert_id: int,
         return_success: bool = False,
     ) -> bool | None:
-        if "scale" in weight_name and formats.reads_fp8_checkpoint(self.quant_method):
-            projection = {"w1": "gate", "w3": "up", "w2": "down"}[shard_id]
-            name = f"{weight_name} (expert {expert_id}, {projection} projection)"
-            loaded_weight = self._checked_scale(param, loaded_weight, name, shard_id)
-        return super().weight_loader(
-            param, loaded_weight, weight_name, shard_id, expert_id, return_success
-        )
+        place = weight_name, shard_id, expert_id, return_success
+        if "scale" not in weight_name or not formats.reads_fp8_checkpoint(self.quant_method):
+            return super().weight_loader(param, loaded_weight, *place)
+        projection = {"w1": "gate", "w3": "up", "w2": "down"}[shard_id]
+        name = f"{weight_name} (expert {expert_id}, {projection} projection)"
+        # vLLM would read UE8M0 bytes as integers, and pad a tensor that is too short.
+        if getattr(param, "quant_method", None) == "block":
+            scale = self._block_scales(loaded_weight, name, shard_id)
+        else:
+            scale = read_scale(name, loaded_weight)
+        with patched(self.quant_method, weight_scale_refine=None):  # they are refined already
+            return super().weight_loader(param, scale, *place)
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 
-    def _checked_scale(self, param: Any, stored: Tensor, name: str, shard_id: str) -> Tensor:
-        """A scale as float32. vLLM would read UE8M0 bytes as integers, and pad a short tensor."""
-        if getattr(param, "quant_method", None) != "block":
-            return read_scale(name, stored)
+    def _block_scales(self, stored: Tensor, name: str, shard_id: str) -> Tensor:
+        """The checkpoint's scales of a whole projection, on the grid of the method's blocks."""
         moe, method = self.moe_config, self.quant_method
         size = moe.intermediate_size_per_partition_unpadded * moe.tp_size, moe.hidden_dim_unpadded
-        refinement = getattr(method, "weight_scale_refine", None) or (1, 1)
-        block = [a * b for a, b in zip(formats.block_shape(method) or (), refinement, strict=True)]
-        return read_scale(name, stored, size[::-1] if shard_id == "w2" else size, block)
+        size = size[::-1] if shard_id == "w2" else size
+        block = formats.block_shape(method) or ()
+        repeats = getattr(method, "weight_scale_refine", None) or (1, 1)
+        scale = read_scale(name, stored, size, [a * b for a, b in zip(block, repeats, strict=True)])
+        # The checkpoint's last block may be partial, and then holds fewer of the finer ones.
+        rows, columns = map(cdiv, size, block)
+        fine = scale.repeat_interleave(repeats[0], -2).repeat_interleave(repeats[1], -1)
+        return fine[..., :rows, :columns]

@@ -47,7 +47,7 @@ def refine_blocks(method: Any, moe: Any) -> None:
         raise _bad_shard(moe, FINEST_BLOCK, f"does not split into FP8 blocks of {FINEST_BLOCK}")
     side = refined[0]
     method.weight_block_size = [side, side]
-    method.weight_scale_refine = (block[0] // side, block[1] // side)  # read by vLLM's loader
+    method.weight_scale_refine = (block[0] // side, block[1] // side)
     # vLLM chose its kernel for the checkpoint's blocks. It has to fit these.
     weight_key = quant_utils.create_fp8_quant_key(True, quant_utils.GroupShape(side, side))
     method.fp8_backend, method.experts_cls = select_fp8_moe_backend(
@@ -60,7 +60,7 @@ def _bad_shard(moe: Any, step: int, problem: str) -> SplitError:
     counts = [str(n) for n in range(1, LISTED_RANKS + 1) if size % (n * step) == 0]
     return SplitError(
         f"The experts' intermediate size, {size}, over {moe.tp_size} ranks gives shards of "
-        f"{size / moe.tp_size:g}, which {problem}. Rank counts that work: "
+        f"{size / moe.tp_size:g}, which {problem}. Rank counts at which the experts work: "
         f"{', '.join(counts) or 'none'}. With --enable-expert-parallel each rank takes whole "
         f"experts, and any count up to {moe.num_experts} works."
     )
