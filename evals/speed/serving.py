@@ -18,11 +18,11 @@ import httpx
 import numpy as np
 
 from moe_plugin.race.journal import Journal, Result, Unavailable
-from moe_plugin.race.spec import model_spec
 
 from .. import PACKAGE, server
 from ..errors import EvalError
 from . import bootstrap, models
+from .shapes import SHAPES
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Serving:
             self._start(name, "on", SPREAD_ARGUMENTS, "spread") as wait,
             _client(wait(TIMEOUT_SECONDS)) as http,
         ):
-            return _spread(http, self.folder / name)
+            return _spread(http, self.folder / name, self.toy)
 
     def _start(self, name: str, side: str, extra: str, log: str = "") -> Any:
         print(f"Serving {name}: {log or side}", flush=True)
@@ -125,7 +125,9 @@ class Serving:
             models.write(name, model, self.toy)
         arguments = [str(model), *ARGUMENTS.split(), *extra.split(), *self.vllm_arguments]
         environment = {key: os.environ.get(key, value) for key, value in DEFAULTS.items()}
-        environment |= {"MOE_PLUGIN_MODE": MODES[side], bootstrap.INTERPRET: "0"}
+        # A rehearsal has to reach our kernels, whatever a race at toy sizes would say.
+        mode = "force" if self.toy and side == "on" else MODES[side]
+        environment |= {"MOE_PLUGIN_MODE": mode, bootstrap.INTERPRET: "0"}
         return server.starting(arguments, environment, model / f"{log or side}.log")
 
 
@@ -144,10 +146,9 @@ def _experts(url: str, side: str) -> list[str]:
 
 
 def _bench(url: str, model: Path, load: Load) -> Result:
-    """`vllm bench serve`, in this process because importing it takes longer than a load."""
+    """Load the server with `vllm bench serve`."""
     os.environ.update(MOE_PLUGIN_MODE="off", no_proxy="127.0.0.1")
-    from vllm.benchmarks import serve
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from moe_plugin.adapter.bench_serve import bench_serve
 
     options = {
         "base-url": url,
@@ -159,11 +160,9 @@ def _bench(url: str, model: Path, load: Load) -> Result:
         "max-concurrency": load.concurrency,
         "temperature": 1,  # so that the requests differ, and choose different experts
     }
-    parser = FlexibleArgumentParser()
-    serve.add_cli_args(parser)
     words = ["--ignore-eos", "--disable-tqdm", *(f"--{k}={v}" for k, v in options.items())]
     with (model / "bench.log").open("a") as log, contextlib.redirect_stdout(log):
-        found = serve.main(parser.parse_args(words))
+        found = bench_serve(words)
     if found["completed"] != load.requests:
         raise EvalError(f"only {found['completed']} of {load.requests} requests were answered")
     rate = found["output_throughput" if load.output > 1 else "total_token_throughput"]
@@ -172,17 +171,18 @@ def _bench(url: str, model: Path, load: Load) -> Result:
     }
 
 
-def _spread(http: httpx.Client, model: Path) -> Result:
+def _spread(http: httpx.Client, model: Path, toy: bool) -> Result:
     """The distinct experts of a layer in one decode step, beside what uniform routing gives."""
     prompts = np.random.default_rng(0).integers(3, 512, (SPREAD_REQUESTS, 32)).tolist()
     request = {"prompt": prompts, "max_tokens": 4, "temperature": 1, "ignore_eos": True}
     choices = http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
     routes = [np.load(io.BytesIO(base64.b64decode(c["routed_experts"]))) for c in choices]
     last_step = np.stack([route[-1] for route in routes], 1)  # [layers, requests, top_k]
-    shape = model_spec(str(model), 1, False)
-    missed = (1 - shape.routing.top_k / shape.num_experts) ** SPREAD_REQUESTS
+    shape = SHAPES[model.name]
+    experts = models.TOY["num_experts"] if toy else shape.num_experts
+    missed = (1 - shape.top_k / experts) ** SPREAD_REQUESTS
     return {
         "requests": SPREAD_REQUESTS,
         "distinct": float(np.mean([len(np.unique(layer)) for layer in last_step])),
-        "uniform": shape.num_experts * (1 - missed),
+        "uniform": experts * (1 - missed),
     }

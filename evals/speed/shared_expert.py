@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import Experts, Layer, Routing, fp8, reference, shapes
+from moe_kernels import Experts, Layer, Routing, reference, shapes
 from moe_plugin.race.workload import Batch, Case, Run
 
 OVERLAPPED_TOKENS = 256
@@ -44,12 +44,14 @@ class SharedCase(Case):
         numbers = {id(batch): number for number, batch in enumerate(self.batches)}
         if self.workload.device.type != "cuda":
             return lambda batch: (self._on_cpu(batch.x, numbers[id(batch)]), run(batch))[1]
+        from moe_plugin.adapter.vllm_layer import shared_mlp
+
         shared, side = self.shared, torch.cuda.Stream()
 
         def both(batch: Batch) -> Any:
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                _with_vllm(batch.x, shared, numbers[id(batch)])
+                shared_mlp(batch.x, shared, numbers[id(batch)])
             routed = run(batch)
             torch.cuda.current_stream().wait_stream(side)
             return routed
@@ -59,19 +61,3 @@ class SharedCase(Case):
     def _on_cpu(self, x: Tensor, number: int) -> Tensor:
         ids = torch.full((len(x), 1), number)
         return reference.fused_experts(x, torch.ones(ids.shape), ids, self.shared)
-
-
-def _with_vllm(x: Tensor, shared: Experts, number: int) -> Tensor:
-    """The launches of vLLM's block-FP8 MLP on Hopper, with the activation fused."""
-    from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
-
-    def product(name: str, values: Tensor, scale: Tensor) -> Tensor:
-        weight, weight_scale = (getattr(shared, n)[number].T for n in (name, f"{name}_scale"))
-        return ops.cutlass_scaled_mm(values, weight, scale, weight_scale, x.dtype)
-
-    group = shared.group
-    quantized = per_token_group_quant_fp8(x, group, column_major_scales=True, use_ue8m0=False)
-    gate_up = product("w13", *quantized)
-    inner = ops.silu_and_mul_per_block_quant(gate_up, group, fp8.E4M3, is_scale_transposed=True)
-    return product("w2", *inner)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm import _custom_ops as ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import config as moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8 as fp8_oracle
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as float_oracle
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 from vllm.platforms import current_platform
 from vllm.utils import deep_gemm, flashinfer
 from vllm.v1.worker import workspace
@@ -198,6 +200,20 @@ class VllmLayer:
             swiglu_limit=experts.swiglu_limit,
         )
         return fp8_oracle.make_fp8_moe_kernel(scales, config, self.experts_class, backend), w13, w2
+
+
+def shared_mlp(x: torch.Tensor, shared: Experts, number: int) -> torch.Tensor:
+    """One expert, through the launches of vLLM's dense block-FP8 MLP on Hopper."""
+
+    def product(name: str, values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        weight, weight_scale = (getattr(shared, n)[number].T for n in (name, f"{name}_scale"))
+        return ops.cutlass_scaled_mm(values, weight, scale, weight_scale, x.dtype)
+
+    group = shared.group
+    quantized = per_token_group_quant_fp8(x, group, column_major_scales=True, use_ue8m0=False)
+    gate_up = product("w13", *quantized)
+    inner = ops.silu_and_mul_per_block_quant(gate_up, group, fp8.E4M3, is_scale_transposed=True)
+    return product("w2", *inner)
 
 
 @functools.cache

@@ -148,6 +148,7 @@ class Case:
         error = self.check(result, ours=ours)
         return {"us": microseconds, "workspace_bytes": workspace, "row_error": error}
 
+    @torch.inference_mode()  # as in a server
     def time(self, run: Run) -> tuple[float, Any]:
         if self.workload.timed and not self.in_graph:
             return timing.time_eagerly(self.calls(run), briefly=not self.workload.native)

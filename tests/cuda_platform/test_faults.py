@@ -11,6 +11,7 @@ from vllm.v1.worker import workspace
 import moe_kernels
 from moe_kernels import ops, tiles
 from moe_plugin.adapter.layers import experts, settle
+from moe_plugin.race import timing
 from moe_plugin.race.contest import row_errors
 from tests.cuda_platform import exchanges, kernels
 from tests.cuda_platform.deployment import (
@@ -172,6 +173,23 @@ def test_vllm_sees_our_memory_although_the_largest_batch_is_its_own(case, wins, 
         deployment.run(MOST_TOKENS)
         assert kernels.RAN and ("fused_experts" in calls) != locked
         workspace.lock_workspace()
+
+
+def test_the_shared_expert_runs_beside_both_contenders_in_the_race(monkeypatch):
+    deployment, heats = Deployment(TENSOR), []
+    shared, ran = deployment.runner.shared_experts, []
+    shared._layer.register_forward_hook(lambda *_: ran.append(True))
+
+    def time_in_turns(ours, theirs, graph):
+        ran.clear()
+        if torch.is_tensor(ours[0]()):
+            theirs[0]()
+            heats.append(len(ran))
+        return 50, 100
+
+    monkeypatch.setattr(timing, "time_in_turns", time_in_turns)
+    deployment.load()
+    assert heats == [2, 2]
 
 
 def test_no_workspace_is_kept_for_experts_that_never_serve():

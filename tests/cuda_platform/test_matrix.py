@@ -10,10 +10,8 @@ from moe_plugin.race.contest import row_errors
 from tests.cuda_platform import kernels
 from tests.cuda_platform.deployment import LAYOUTS, Case, observe, observe_stock
 from tests.cuda_platform.machine import CAPABILITIES
-from tests.support.quantized import SCHEMES as KNOWN
 
 SCHEMES = ("bf16", "fp8_block", "ct_w4a16", "ct_mxfp4", "modelopt_nvfp4")
-SCHEMES = [s for s in SCHEMES if s == "bf16" or s in KNOWN]
 CASES = [Case(*each) for each in itertools.product(CAPABILITIES, SCHEMES, LAYOUTS)]
 DEEPEP = ("deepep_ht", "deepep_ll")
 # Where ours can read what vLLM chooses. Only these have stand-ins, and run to the end.

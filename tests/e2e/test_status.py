@@ -22,7 +22,7 @@ def test_status_load_and_metrics_of_a_compiled_model(tmp_path, monkeypatch):
         server.http.headers.update(KEY)
         status = server.http.get("/v1/moe/status?at_least=ok").raise_for_status().json()
         assert (server.logprobs() - reference_logprobs(model)).abs().max() < 1e-4
-        assert server.take_counts() == {"grouped_topk": 2, "fused_experts": 2}
+        assert server.take_counts() == {"fused_moe_with_ids": 2}
         assert server.rpc("is_compiled") == ["True"]
         monkeypatch.setenv("VLLM_API_KEY", "secret")
         load = load_command.fetch(server.url)

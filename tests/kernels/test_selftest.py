@@ -1,3 +1,4 @@
+import contextlib
 import math
 from dataclasses import replace
 
@@ -10,10 +11,12 @@ from moe_kernels import (
     Layer,
     Routing,
     ops,
+    reference,
     verify,
     verify_batched,
     verify_routing,
 )
+from moe_kernels.accuracy import tolerance
 from tests.kernels.support import DEVICE, make_case
 
 SHAPE = Layer(4, 128, 128, Routing(2, 2, 1, "sigmoid", True, 2.5), biased=True)
@@ -76,6 +79,33 @@ def test_a_rank_with_few_experts_cannot_pass_with_zeros(monkeypatch, biased):
     spoil(monkeypatch, "fused_moe", torch.Tensor.zero_)
     with pytest.raises(KernelMismatch):
         verify(case.routing, case.experts, num_experts=256, max_tokens=1, **TYPES)
+
+
+@pytest.mark.parametrize(
+    ("errors", "rows", "passes"),
+    [
+        ([1.82], 1, True),  # the most that Hopper's accumulator has been seen to do to a right row
+        ([1.82, 1.82], 1, False),
+        ([1.82], 2, False),
+        ([3.0], 1, False),
+    ],
+)
+def test_one_row_just_outside_the_tolerance_gets_one_more_draw(monkeypatch, errors, rows, passes):
+    """`errors` are in tolerances, for the first draws of more than one token."""
+    case, errors = make_case(1, shape=SHAPE), list(errors)
+
+    def fused_experts(x, weights, ids, experts, **options):
+        out = reference.fused_experts(x, weights, ids, experts, out_dtype=torch.float32)
+        if len(x) > 1 and errors:
+            wrong = [0, -1][:rows]
+            out[wrong] += errors.pop() * tolerance(x, weights, ids, experts, x.dtype)[wrong]
+        return out
+
+    monkeypatch.setattr(ops, "fused_experts", fused_experts)
+    with contextlib.nullcontext() if passes else pytest.raises(KernelMismatch):
+        options = {"max_tokens": 17, "arrival": lambda x: (x, None)} | TYPES
+        verify(case.routing, case.experts, num_experts=4, **options)
+    assert not errors
 
 
 def test_wrong_routing_is_named(monkeypatch):

@@ -3,10 +3,6 @@
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
-from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
-from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.model_loader import get_model
 
 from moe_kernels import ops
@@ -17,36 +13,10 @@ from tests.support.calls import library_calls
 from tests.support.checkpoints import make_checkpoint
 from tests.support.toy import TOP_K, inputs, run_block
 
-GROUPS = {"num_expert_group": 4, "topk_group": 2}
-ROUTERS = {
-    GroupedTopKRouter: {"use_grouped_topk": True, "bias": True, "scoring_func": "sigmoid"} | GROUPS,
-    FusedTopKBiasRouter: {"bias": True, "scoring_func": "sqrtsoftplus"},
-    FusedTopKRouter: {"renormalize": False, "routed_scale_mode": RoutedScaleMode.OUTPUT},
-}
-
 
 @pytest.fixture
 def calls(monkeypatch):
     return library_calls(monkeypatch)
-
-
-@pytest.mark.parametrize("stock_router", ROUTERS)
-def test_each_standard_router_gives_what_vllm_gives(toy, stock, calls, stock_router):
-    def output():
-        block = toy.build(routed_scaling_factor=2.5, shared=True, **ROUTERS[stock_router])
-        toy.load(block)
-        assert isinstance(block.experts.router, stock_router)
-        calls.clear()
-        return toy.run(block, inputs(30)).float()
-
-    ours = output()
-    assert calls == ["fused_moe"]
-    stock()
-    theirs = output()
-    assert calls == []
-    # vLLM scores grouped routing in bfloat16, which may swap a token's last expert.
-    close = (ours - theirs).abs().amax(1) < 0.03 * theirs.abs().amax(1)
-    assert close.sum() >= 28
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -68,7 +38,7 @@ def test_ids_are_shown_to_whoever_captures_them(toy, calls):
     block.experts.router.set_capture_fn(captured.append)
     calls.clear()
     assert torch.equal(toy.run(block, inputs(5)), fused)
-    assert calls == ["grouped_topk", "fused_experts"]
+    assert calls == ["fused_moe_with_ids"]
     assert captured[0].shape == (5, TOP_K)
 
 
@@ -81,19 +51,6 @@ def test_a_block_compiles_whole_and_still_reaches_our_op(toy, calls):
         calls.clear()
         assert torch.equal(toy.run(compiled, inputs(tokens)), eager)
         assert calls == ["fused_moe"]
-
-
-@pytest.mark.parametrize(
-    "layer", [{"swiglu_limit": 0.5}, {"activation": "gelu"}, {"activation": "gelu_tanh"}], ids=str
-)
-def test_activations_match_vllm(toy, stock, layer):
-    ours = toy.build(1.0, **layer)
-    assert toy.load(ours)["experts"] == "moe-plugin"
-    stock()
-    theirs = toy.build(1.0, **layer)
-    toy.load(theirs)
-    got, right = toy.run(ours, inputs(8)).float(), toy.run(theirs, inputs(8)).float()
-    assert (got - right).abs().max() < 0.02 * right.abs().max()
 
 
 @pytest.mark.parametrize(

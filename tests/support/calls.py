@@ -2,7 +2,7 @@
 
 import moe_kernels
 
-NAMES = ("grouped_topk", "fused_experts", "fused_moe", "batched_experts")
+NAMES = ("grouped_topk", "fused_experts", "fused_moe", "fused_moe_with_ids", "batched_experts")
 
 
 def library_calls(monkeypatch):

@@ -5,6 +5,7 @@ import collections
 from triton.runtime import interpreter
 
 from moe_kernels import ops
+from tests.support.calls import NAMES
 
 COUNTS = collections.Counter()
 
@@ -25,15 +26,13 @@ def _count_calls(name):
 
     def counted(*args, **kwargs):
         COUNTS[name] += 1
-        if args[0].itemsize == 1:
-            COUNTS["fp8_input"] += 1
         return getattr(ops, name)(*args, **kwargs)
 
     setattr(moe_kernels, name, counted)
 
 
 _count_triton_launches()
-for _name in ("grouped_topk", "fused_experts", "fused_moe", "batched_experts"):
+for _name in NAMES:
     _count_calls(_name)
 
 

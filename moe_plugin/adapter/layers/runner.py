@@ -55,12 +55,12 @@ class PluginMoERunner(MoERunner):
 
     def route_and_compute(self, beside: Beside, x: Tensor, logits: Tensor) -> Tensor:
         router, (tokens, num_experts) = self.router, logits.shape
-        if router.capture_fn is not None:
-            weights, ids = router.route(logits)
-            router.capture_fn(ids)
-            return moe_kernels.fused_experts(x, weights, ids, beside.experts)
-        routing, padding = router.routing(num_experts), router.padding(tokens)
-        return moe_kernels.fused_moe(x, logits, routing, beside.experts, padding=padding)
+        arguments = x, logits, router.routing(num_experts), beside.experts
+        if router.capture_fn is None:
+            return moe_kernels.fused_moe(*arguments, padding=router.padding(tokens))
+        routed, ids = moe_kernels.fused_moe_with_ids(*arguments, padding=router.padding(tokens))
+        router.capture_fn(ids)
+        return routed
 
     def _apply_quant_method(
         self,
