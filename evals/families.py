@@ -15,12 +15,12 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from vllm.model_executor.models import ModelRegistry
 
+from moe_plugin.adapter import offline
 from moe_plugin.audit.factor import KEYS
 
 MOE_CLASS = re.compile(r"^class \w*(Experts|MoE|Moe|MOE)\w*\(", re.MULTILINE)
-# What a published config.json has, and transformers' default lacks or leaves empty.
+# What vLLM needs in order to build a family at all, and transformers' default config lacks.
 MISSING: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_suffix(".json").read_text())
 
 
@@ -34,7 +34,7 @@ def families() -> dict[str, str]:
     return {
         model_type: architecture
         for model_type, architecture in sorted(heads.items())
-        if architecture in ModelRegistry.models
+        if offline.has_architecture(architecture)
         and any(
             MOE_CLASS.search(source.read_text())
             for source in (models / model_type_to_module_name(model_type)).glob("modeling_*.py")
@@ -42,43 +42,53 @@ def families() -> dict[str, str]:
     }
 
 
-def config_of(model_type: str, architecture: str) -> dict[str, Any]:
+def write_model(folder: Path, model_type: str, architecture: str) -> list[str]:
+    """Write the family's files. Returns the arguments that check it."""
     config = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
     config["architectures"] = [architecture]
+    if config.get("vision_config", {}) is None:  # vLLM builds such a model only with its tower
+        config["vision_config"] = {}
     text = config.get("text_config") or config
     text.update({key: 2.5 for key in KEYS if text.get(key) == 1})
-    text.update(MISSING.get(model_type, {}))
-    return config
+    arguments = [str(folder)]
+    for key, value in MISSING.get(model_type, {}).items():
+        if key.startswith("--"):
+            arguments += [key, json.dumps(value)]
+        elif key.endswith(".json"):
+            (folder / key).write_text(json.dumps(value))
+        else:
+            text[key] = value
+    (folder / "config.json").write_text(json.dumps(config))
+    return arguments
 
 
-def check(config: dict[str, Any]) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        command = [str(Path(sys.executable).with_name("moe-plugin")), "check", ".", "--json"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if not done.stdout:
-        return "not built: " + done.stderr.strip().rpartition("\n")[2]
-    result = json.loads(done.stdout)
-    notes = (
-        f"expected {layer['expected_factor']}, stock {layer['stock']['measured_factor']}, "
-        f"plugin {layer['plugin']['measured_factor']} {layer['plugin']['detail']}".strip()
-        for layer in result["layers"]
-    )
+def check(arguments: list[str]) -> str:
+    command = [str(Path(sys.executable).with_name("moe-plugin")), "check", *arguments, "--json"]
+    result = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
+    if result["verdict"] is None:
+        return f"not built: {result['error']}"
+    sides = (layer["plugin"] for layer in result["layers"])
+    notes = (f"{side['detail']} [{side['compared_with']}]".strip() for side in sides)
     return f"{result['verdict']}: {'; '.join(notes)}"
 
 
 def main() -> int:
     known = families()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE", help="default: all")
-    chosen = parser.parse_args().model_types or list(known)
-    if unknown := set(chosen) - known.keys():
-        parser.error(f"unknown: {', '.join(sorted(unknown))}; known: {', '.join(known)}")
+    parser.add_argument(
+        "models", nargs="*", metavar="MODEL", help="a model type or a folder (default: every type)"
+    )
+    chosen = parser.parse_args().models or list(known)
+    if unknown := [name for name in chosen if name not in known and not Path(name).is_dir()]:
+        parser.error(f"unknown: {', '.join(unknown)}; known: {', '.join(known)}")
     refused = False
-    for model_type in chosen:
-        outcome = check(config_of(model_type, known[model_type]))
+    for name in chosen:
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = check(
+                write_model(Path(folder), name, known[name]) if name in known else [name]
+            )
         refused |= outcome.startswith("refused")
-        print(f"{model_type}: {outcome}", flush=True)
+        print(f"{name}: {outcome}", flush=True)
     return int(refused)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import constants, file_exists, hf_hub_download, try_to_load_from_cache
 
-from moe_plugin.log import summary
+from moe_plugin.log import printable, summary
 
 NAME = "config.json"
 MISTRAL_NAME = "params.json"
@@ -28,6 +28,9 @@ LIMITS = {
 
 class ConfigError(ValueError):
     """The config is missing, or is not one that we can use. The message is one line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -55,6 +58,16 @@ def read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} holds a JSON {type(config).__name__}, not an object")
     check_limits(config)
     return config
+
+
+def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As with vLLM's `--hf-overrides`, a section such as `text_config` is changed, not replaced."""
+    merged = dict(config)
+    for key, value in overrides.items():
+        sections = isinstance(value, dict) and isinstance(config.get(key), dict)
+        nested = sections and key.endswith("_config") and key != "quantization_config"
+        merged[key] = overridden(config[key], value) if nested else value
+    return merged
 
 
 def check_limits(value: Any, key: str = "", depth: int = 0) -> None:

@@ -1,5 +1,4 @@
-"""The audit: measure the factor that reaches each MoE block's output, and act on what is found.
+"""The audit: compare each MoE block with the model's own reference, and act on what is found.
 
-`trigger` runs it after every load. `verdict` compares what `expectation` asks for with what
-`measure` finds, and lets `repairs` mend what is certain.
+It sees a served block only as a `site.Site`, and never imports vLLM. `verdict` is the way in.
 """

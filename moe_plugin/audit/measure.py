@@ -1,29 +1,23 @@
-"""Measuring the factor that arrives at a MoE block's output."""
+"""Comparing a served block with its reference: the routing, the factor, and what is added."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
-    RoutingSimulatorRouter,
-)
 
-from moe_kernels import Routing, reference
-from moe_plugin.adapter.layers.device import current_device
-from moe_plugin.audit import probes
-from moe_plugin.audit.baseline import baseline
-from moe_plugin.audit.expectation import Expectation, declared_routing
-from moe_plugin.audit.fit import Fit, fit, same
-from moe_plugin.audit.isolation import isolated, local_experts
-from moe_plugin.audit.passes import BareLayer, Block, Trace
-from moe_plugin.audit.site import Broken, Site, Unmeasurable
-from moe_plugin.log import logger, summary
+from moe_plugin.audit import rule
+from moe_plugin.audit.fit import FACTOR_TOLERANCE, PLAIN_NOISE, errors, fit, same
+from moe_plugin.audit.oracle import Oracle, unmeasurable_on_error
+from moe_plugin.audit.probe import Probe
+from moe_plugin.audit.site import Unmeasurable
 
-DECODE_TOKENS = 3
-BATCH_TOKENS = 24  # past the size up to which kernels take their decode path
+TYPICAL_ERROR = 0.012  # of the median token. A bias of spread 0.02 in the weights gives 0.02.
+WORST_ERROR = 0.05
+FEWEST_FIRM = 8
+LOOSE_SHARE = 0.12  # of the tokens may flip, if we cannot tell which of them are near a tie
+REPEATED_TOKENS = 16
+MOST_DRIFT = 0.45  # between two kernels on one token, in any format: below a lost factor of 2
 
 
 @dataclass(frozen=True)
@@ -31,150 +25,200 @@ class Measurement:
     """
     Attributes:
         inner: The factor that the router and the kernel applied.
-        outer: The factor that the runner, the block and the decoder layer applied.
-        shared: The factor on the shared experts' output, if the layer holds them.
-        routes_right: Whether the experts and their shares were the reference's.
-        monolithic: Whether a kernel did the routing.
-        caveat: How much less than the block was measured, and why.
-        router_only: `outer` was read from the runner, as nothing past the router could be run.
+        factor: The factor that arrives at the decoder layer's output.
+        rest: The same for shared and identity experts, which should be 1. None if there are none.
+        wrong_routing: How the choice or the weights of the experts differ, if they do.
+        wrong_output: How else the block differs, if it does.
+        rounding_share: Of the tokens, those that rounding sends to other experts.
+        decoder: The decoder layer's part in `factor` and `rest`. None if it was not measured.
+        tokens: The size of the batch.
+        caveat: Why only the router was measured, if so. Then `factor` is partly read, not measured.
     """
 
     inner: float
-    outer: float
-    shared: float | None
-    routes_right: bool
-    monolithic: bool
+    factor: float
+    rest: float | None = None
+    wrong_routing: str | None = None
+    wrong_output: str | None = None
+    rounding_share: float | None = None
+    decoder: float | None = None
+    tokens: int = 0
     caveat: str | None = None
-    router_only: bool = False
 
-    @property
-    def factor(self) -> float:
-        return self.inner * self.outer
+    def right(self, factor: float) -> bool:
+        wrong = self.wrong_routing or self.wrong_output
+        return not wrong and same(self.factor, factor) and (self.rest is None or same(self.rest, 1))
+
+    def through(self, decoder: float | None) -> "Measurement":
+        if decoder is None:
+            return self
+        rest = None if self.rest is None else self.rest * decoder
+        return replace(self, factor=self.factor * decoder, rest=rest, decoder=decoder)
 
 
-@torch.no_grad()
-def measure(site: Site, expected: Expectation, tokens: int) -> Measurement:
-    """Probe the block, or failing that the layer, or its router. Raises `Unmeasurable`."""
-    if isinstance(site.runner.router, RoutingSimulatorRouter):
-        raise Unmeasurable("its routing is simulated")
-    if torch.get_default_device().type != "cpu":  # as in some reloads; never while serving
-        with torch.device("cpu"):
-            return measure(site, expected, tokens)
+def measure(oracle: Oracle, largest: bool) -> Measurement:
+    """Measure the block, or failing that its router. Raises `Unmeasurable` or `Broken`.
+
+    Args:
+        largest: Whether to probe the largest batch too.
+    """
     try:
-        try:
-            if site.vllm_config.kernel_config.monokernel:
-                raise Unmeasurable("--monokernel decodes with the model's own kernels")
-            return _probe(Block, site, expected, tokens)
-        except Unmeasurable as reason:
-            if expected.routing is None:  # only the block can make this router's input
-                raise
-            bare = _probe(BareLayer, site, expected, tokens)
-            return replace(bare, caveat=f"only vLLM's layer was measured, because {reason}")
+        if unknown := oracle.weights.unmatched:
+            raise Unmeasurable(f"no reference code or config key explains its {unknown[0]}")
+        return _measure_block(Probe(oracle), largest)
     except Unmeasurable as reason:
-        if expected.routing is None:
+        if oracle.rule is None or not oracle.rule.exact:
             raise
-        routed = _probe_router(site, expected, expected.routing, tokens)
-        return replace(routed, caveat=f"only its router was measured, because {reason}")
+        try:
+            measured = _measure_router(oracle, oracle.rule)
+        except Unmeasurable:
+            raise reason from None
+        return replace(measured, caveat=f"only its router was measured, because {reason}")
 
 
-@contextmanager
-def _unmeasurable_on_error() -> Iterator[None]:
-    """A model that cannot run outside a real forward pass is unmeasured, not wrong."""
-    try:
-        yield
-    except (Broken, Unmeasurable):
-        raise
-    except Exception as error:
-        logger.debug("moe-plugin: a probe failed", exc_info=True)
-        raise Unmeasurable(f"the probe failed with {summary(error)}") from error
+def _measure_block(probe: Probe, largest: bool) -> Measurement:
+    routed, rows = _measure_routing(probe)
+    if routed.wrong_routing:
+        return routed
+    measured = _fit_output(probe, probe.trace.output[rows], rows, routed)
+    decoder, sizes = _decoder_ratio(probe.oracle), probe.facts.sizes
+    for tokens in sizes if largest else sizes[:-1]:
+        if not measured.through(decoder).right(probe.oracle.factor):
+            break
+        measured = _at_size(probe, rows[:REPEATED_TOKENS], tokens, measured)
+    return measured.through(decoder)
 
 
-@_unmeasurable_on_error()
-def _probe(subject: type[Block], site: Site, expected: Expectation, tokens: int) -> Measurement:
-    device, total = current_device(), tokens * site.runner.moe_config.sp_size
-    if any(p.device.type != device.type for p in site.block.parameters() if p.numel()):
-        raise Unmeasurable("its weights are offloaded")
-    if any(isinstance(module, BaseLayerWithLoRA) for module in site.block.modules()):
-        # After the first load. They would index their adapters by the last batch's tokens.
-        raise Unmeasurable("its LoRA layers run only on a real batch")
-    # With and without a padding mask, which some layers choose their path by.
-    padding = torch.zeros(total, dtype=torch.bool, device=device)
-    with isolated(site, device, padding if tokens <= DECODE_TOKENS else None, total):
-        return _measure(site, expected, subject(site, total, device))
+def _measure_routing(probe: Probe) -> tuple[Measurement, Tensor]:
+    """Read from the experts' output, so that a kernel which routes for itself is covered too.
 
+    Also the rows that were routed right, those furthest from a tie first.
+    """
+    oracle, tokens, reached = probe.oracle, len(probe.x), probe.reached()
+    firmness = None if probe.logits is None else _firmness(oracle, probe.logits)
+    judged = reached if firmness is None else reached & (firmness > 1)
+    if judged.sum() < min(FEWEST_FIRM, tokens // 8 + 1):
+        raise Unmeasurable("too few tokens reach this rank's experts by more than rounding")
+    served = probe.served_routed()
+    gain = fit(served[judged], probe.routed[judged]).gain
+    misses = errors(served, gain * probe.routed)
+    tight = misses[judged].median() <= TYPICAL_ERROR and misses[judged].max() <= WORST_ERROR
+    noise = 0.0 if tight else probe.kernel_noise()
+    matched = misses <= max(WORST_ERROR, 3 * noise)
 
-@_unmeasurable_on_error()
-def _probe_router(site: Site, expected: Expectation, routing: Routing, tokens: int) -> Measurement:
-    moe, runner = site.runner.moe_config, site.runner
-    blank = torch.zeros(
-        tokens, moe.num_logical_experts, dtype=moe.router_logits_dtype, device=current_device()
+    exact = firmness is not None and oracle.rule is not None and oracle.rule.exact
+    typical = max(PLAIN_NOISE if probe.logits is None else TYPICAL_ERROR, 1.5 * noise)
+    wrong = _wrong_routing(misses[judged], matched[judged], exact, typical)
+    if wrong and probe.gates_differ:
+        wrong = f"its gate's logits are not those of {oracle.reference.described}"
+    flipped = ((oracle.shares(probe.own) != 0) != (oracle.shares(probe.answer) != 0)).any(1)
+    share = float((flipped | (reached & ~matched)).float().mean())
+    in_weights = oracle.rule.routing.routed_scaling_factor if oracle.rule else None
+    inner = gain * (in_weights or oracle.factor)
+    measured = Measurement(
+        inner,
+        inner * probe.facts.runner_factor,
+        wrong_routing=wrong,
+        rounding_share=share if probe.real and not wrong else None,
+        tokens=tokens,
     )
-    logits = _logits(site, expected, blank)
-    hidden = blank.new_zeros(tokens, moe.hidden_dim, dtype=moe.in_dtype)
-    routed = runner.router._compute_routing(hidden, logits, torch.int32)
-    shares, unit = (
-        blank.float().scatter_add(1, ids.long(), weights)
-        for weights, ids in (routed, reference.grouped_topk(logits, routing))
+    rows = (judged & matched).nonzero()[:, 0]
+    return measured, rows if firmness is None else rows[firmness[rows].argsort(descending=True)]
+
+
+def _wrong_routing(misses: Tensor, matched: Tensor, exact: bool, typical: float) -> str | None:
+    """
+    Args:
+        misses, matched: For each token that is judged, its error and whether that is small.
+        exact: Whether the tokens that are near a tie could be told, and were left out.
+        typical: The error that the median token may have.
+    """
+    wrong = int((~matched).sum())
+    if wrong > (0 if exact else LOOSE_SHARE * len(matched)):
+        return f"{wrong} of {len(matched)} tokens get other experts or weights than the reference's"
+    if misses.median() > typical:
+        return f"the experts' weights are {misses.median():.1%} off the reference's"
+    return None
+
+
+def _fit_output(probe: Probe, output: Tensor, rows: Tensor, like: Measurement) -> Measurement:
+    """Fit the block's output as a multiple of the routed part plus a multiple of the rest."""
+    output, rest = output.double() * probe.facts.stream_divisor, probe.rest[rows].double()
+    routed = probe.answer.output[rows].double() - rest
+    parts = torch.stack([routed, rest] if rest.any() else [routed]).flatten(1)
+    gains = torch.linalg.pinv((parts @ parts.T).cpu()) @ (parts @ output.flatten()).cpu()
+    misses = errors(output, (gains.to(parts) @ parts).view_as(output))
+    return replace(
+        like,
+        factor=float(gains[0]) * probe.oracle.factor,
+        rest=float(gains[1]) if len(gains) > 1 else None,
+        wrong_output=None if _within(misses, probe.facts.noise) else _off(probe, misses),
     )
-    inner = fit(shares, unit)
-    right = inner.holds and torch.equal(shares != 0, unit != 0)
-    guarded = expected.stream_divisor != 1.0 and runner.shared_experts is not None
-    outer = (runner.routed_scaling_factor or 1.0) * (1.0 if guarded else expected.stream_divisor)
-    return Measurement(inner.gain, outer, None, right, monolithic=False, router_only=True)
 
 
-def _measure(site: Site, expected: Expectation, block: Block) -> Measurement:
-    trace = block.trace(lambda logits: _logits(site, expected, logits))
-    unit, router_disagrees = baseline(site, trace, expected)
-    if not (unit.isfinite().all() and trace.routed.isfinite().all()):
-        # float16 may overflow on the probe's input alone, and the batched layout has unused rows.
-        moe = site.runner.moe_config
-        doubtful = moe.in_dtype == torch.float16 or moe.use_batched_activation_format
-        fault = Broken if site.has_real_weights and not doubtful else Unmeasurable
-        raise fault("its experts' output is not finite")
-    if unit.abs().max() < 4 * torch.finfo(trace.routed.dtype).tiny:
-        raise Unmeasurable("its experts' output on this rank is zero, as with dummy weights")
-    inner = fit(trace.routed, unit[: len(trace.routed)])
-    if not inner.holds and expected.routing is None:
-        raise Unmeasurable("its routing does not give the same result twice")
-
-    silent = block.replay(trace)
-    routed = block.replay(trace, routed=1.0) - silent
-    outer = _through_block(site, trace, routed)
-    halved = fit(block.replay(trace, routed=0.5) - silent, routed)
-    if not (outer.holds and same(halved.gain, 0.5)):
-        raise Unmeasurable("the block's output is not a multiple of its routed experts'")
-    scale, shared = expected.stream_divisor, None
-    if trace.shared is not None:
-        passed = fit(block.replay(trace, shared=1.0) - silent, trace.shared)
-        shared = passed.gain * scale if passed.holds else None
-    if shared is not None and not expected.named:  # a block may average the two
-        scale, shared = scale / shared, 1.0
-    routes_right = inner.holds and not router_disagrees
-    return Measurement(inner.gain, outer.gain * scale, shared, routes_right, trace.monolithic)
+def _at_size(probe: Probe, rows: Tensor, tokens: int, measured: Measurement) -> Measurement:
+    """`measured`, if a batch of so many of the same tokens agrees with the first batch."""
+    facts, first = probe.facts, probe.trace
+    batch = rows.repeat(tokens // len(rows) + 1)[:tokens]
+    trace = probe.again(batch)
+    some = torch.arange(tokens - 1, -1, -(tokens // len(probe.x) + 1), device=batch.device)
+    # Another size may get another kernel, which quantizes in its own way.
+    drift = facts.noise if facts.noise <= PLAIN_NOISE else min(2 * facts.noise, MOST_DRIFT)
+    misses, inner = errors(trace.output[some], first.output[batch[some]]), measured.inner
+    if trace.routed is not None and first.routed is not None:  # a shared expert could hide it
+        routed = trace.routed[some], first.routed[batch[some]]
+        misses, inner = torch.maximum(misses, errors(*routed)), inner * fit(*routed).gain
+    if _within(misses, drift):
+        return measured
+    measured = replace(measured, inner=inner, tokens=tokens)
+    other = _fit_output(probe, trace.output[some], batch[some], measured)
+    explained = not same(other.factor, measured.factor, 2 * FACTOR_TOLERANCE)
+    return other if explained else replace(other, wrong_output=_off(probe, misses))
 
 
-def _logits(site: Site, expected: Expectation, real: Tensor) -> Tensor:
-    if site.has_real_weights and real.isnan().any():
-        raise Broken("its gate gives NaN")
-    if expected.routing is None:
-        return real  # a model's own router may keep anything in them
-    routing, rival = _on_cpu(expected.routing), _on_cpu(declared_routing(site))
-    tokens, num_experts = real.shape
-    return probes.probe_logits(tokens, num_experts, routing, rival, local_experts(site)).to(real)
+def _within(misses: Tensor, noise: float) -> bool:
+    return bool(misses.median() <= noise and misses.max() <= min(3 * noise, 1.5 * MOST_DRIFT))
 
 
-def _on_cpu(routing: Routing) -> Routing:
-    bias = routing.e_score_correction_bias
-    return replace(routing, e_score_correction_bias=None if bias is None else bias.float().cpu())
+def _off(probe: Probe, misses: Tensor) -> str:
+    return f"its output is up to {misses.max():.0%} off that of {probe.oracle.reference.described}"
 
 
-def _through_block(site: Site, trace: Trace, output: Tensor) -> Fit:
-    """Fit the block's output to the layer's, which may be padded or still have to be projected."""
-    runner, width = site.runner, output.shape[1]
-    if trace.routed.shape[1] >= width:
-        direct = fit(output, trace.routed[:, :width])
-        if direct.holds or runner.routed_output_transform is None:
-            return direct
-    latent = trace.routed[:, : runner.moe_config.hidden_dim_unpadded].clone()
-    return fit(output, runner.apply_routed_output_transform(latent))
+def _decoder_ratio(oracle: Oracle) -> float | None:
+    """What the served decoder layer multiplies the block's output by, beyond the reference's."""
+    served = expected = None
+    with suppress(Unmeasurable):
+        served = oracle.site.decoder_gain()
+    if served is None:
+        return None
+    with suppress(Unmeasurable), unmeasurable_on_error("the reference's decoder layer"):
+        expected = oracle.reference.decoder_gain(oracle.facts.hidden)
+    if expected:
+        return served / expected
+    # Without a reference, a gain is judged only if it is 1, the factor or its inverse.
+    return served if any(same(served, oracle.factor**power) for power in (-1, 0, 1)) else None
+
+
+def _firmness(oracle: Oracle, logits: Tensor) -> Tensor | None:
+    if oracle.rule is None:
+        return None
+    bias = oracle.site.declared_routing().e_score_correction_bias
+    return rule.firmness(logits, oracle.rule.routing, torch.float32 if bias is None else bias.dtype)
+
+
+def _measure_router(oracle: Oracle, right: rule.Rule) -> Measurement:
+    facts, logits = oracle.facts, oracle.made_up_logits.bfloat16()
+    wanted = oracle.shares(oracle.run(oracle.inputs, logits))
+    firmness = _firmness(oracle, logits)
+    assert firmness is not None
+    firm = (firmness > 1) & wanted.any(1)
+    if firm.sum() < FEWEST_FIRM:
+        raise Unmeasurable("rounding decides the experts of nearly every token")
+    got = rule.shares(*oracle.site.route(logits), facts.num_experts)[firm]
+    gain, misses = fit(got, wanted[firm])
+    matched = (misses <= WORST_ERROR) & ((got != 0) == (wanted[firm] != 0)).all(1)
+    inner = gain * (right.routing.routed_scaling_factor or 1.0)
+    guarded = facts.stream_divisor != 1.0 and facts.has_shared
+    factor = inner * facts.runner_factor * (1.0 if guarded else facts.stream_divisor)
+    wrong = _wrong_routing(misses, matched, exact=True, typical=TYPICAL_ERROR)
+    return Measurement(inner, factor, wrong_routing=wrong)

@@ -3,35 +3,31 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from moe_plugin.adapter.layers.served import ServedBy, served_by
-from moe_plugin.audit.site import Site
-
 Verdict = Literal["ok", "repaired", "unverified", "refused"]
-OURS = "moe-plugin"
-
-
-Parts = ServedBy
 
 
 @dataclass(frozen=True)
 class Finding:
+    """
+    Attributes:
+        compared_with: The reference, where its weights came from, and which parts were compared.
+        rounding_share: Of the probes' tokens, those that rounding gives other experts.
+        whole: Whether the whole block could be run.
+    """
+
     verdict: Verdict
     expected_factor: float | None = None
     measured_factor: float | None = None
     detail: str = ""
     repairs: tuple[str, ...] = ()
+    compared_with: str = ""
+    rounding_share: float | None = None
+    whole: bool = False
 
-
-def parts_of(site: Site) -> Parts:
-    return served_by(site.runner)
-
-
-def describe(parts: Parts, finding: Finding) -> str:
-    factors = {"expected": finding.expected_factor, "measured": finding.measured_factor}
-    said = ", ".join(f"{name} {value:.3g}" for name, value in factors.items() if value is not None)
-    return (
-        f"weights {parts.quantization}; routing by {parts.router} ({parts.router_reason}); "
-        f"experts by {parts.experts} ({parts.experts_reason}); "
-        f"routed_scaling_factor {said or 'unknown'}: {finding.verdict}"
-        + (f" ({finding.detail})" if finding.detail else "")
-    )
+    def describe(self) -> str:
+        factors = {"expected": self.expected_factor, "measured": self.measured_factor}
+        said = ", ".join(f"{k} {value:.3g}" for k, value in factors.items() if value is not None)
+        detail = f" ({self.detail})" if self.detail else ""
+        reference = self.compared_with.partition(";")[0]
+        compared = f"compared with {reference}; " if reference else ""
+        return f"{compared}routed_scaling_factor {said or 'unknown'}: {self.verdict}{detail}"

@@ -3,8 +3,8 @@ from vllm.model_executor import custom_op
 
 import moe_plugin
 from moe_plugin import settings
-from moe_plugin.audit import trigger
-from moe_plugin.commands.check import build
+from moe_plugin.adapter import offline
+from moe_plugin.adapter.blocks import trigger
 from tests.support.checkpoints import make_checkpoint
 from tests.support.toy import Toys
 
@@ -25,7 +25,7 @@ def stock(monkeypatch):
 
     def detach():
         monkeypatch.setattr(custom_op, "op_registry_oot", {})
-        monkeypatch.setattr(trigger, "_run", lambda site: None)
+        monkeypatch.setattr(trigger, "_run", lambda *_: None)
 
     return detach
 
@@ -40,7 +40,7 @@ def mode(request, monkeypatch):
 def _toy_config(tmp_path_factory):
     moe_plugin.register()
     folder = make_checkpoint(tmp_path_factory.mktemp("toy"), "qwen3_moe")
-    return build.configure(folder, dtype="bfloat16")
+    return offline.configure(folder, dtype="bfloat16")
 
 
 @pytest.fixture

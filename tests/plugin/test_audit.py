@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.v1.worker import workspace
 
 import moe_kernels
-from moe_plugin.audit import trigger
-from moe_plugin.audit.trigger import Refusal
+from moe_plugin.adapter.blocks import trigger
+from moe_plugin.adapter.blocks.trigger import Refusal
 from moe_plugin.audit.verdict import audit
 from moe_plugin.log import logger
 from tests.support import monolithic
@@ -140,19 +141,37 @@ def test_a_block_that_applies_it_itself_starts_unrepaired(toy, mode, layer):
     assert toy.error(block, scoring_func=scoring_func, routed_scaling_factor=2.5) < 0.02
 
 
-def test_a_decoder_that_applies_it_itself_starts(toy):
-    class Decoder(nn.Module):
-        def __init__(self, block):
-            super().__init__()
-            self.mlp = block
+class Decoder(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.mlp, self.routed_scaling_factor = block, 2.5
 
-        def forward(self, x):
-            return x + self.mlp(x) * self.mlp.config.routed_scaling_factor
+    def forward(self, x):
+        return x + self.mlp(x) * self.routed_scaling_factor
 
+
+def test_a_decoder_that_applies_it_in_the_blocks_place(toy):
     decoder = Decoder(toy.build(**SIGMOID))
     report = toy.load(decoder.mlp)
-    assert report["verdict"] == "unverified"
-    assert "outside the MoE block" in report["detail"]
+    assert report["verdict"] == "ok"
+    assert "the decoder layer" in report["compared_with"]
+
+
+def test_a_decoder_that_applies_it_again(toy, mode):
+    decoder = Decoder(toy.build(**IN_ROUTER))
+    assert "the decoder layer multiplies" in refusal(toy, decoder.mlp, MEASURED[2.5])
+
+
+def test_a_decoder_that_cannot_be_run_and_names_the_factor(toy):
+    class Masked(Decoder):
+        def forward(self, x, mask):
+            return mask * self.mlp(x) * self.routed_scaling_factor
+
+    for layer in (SIGMOID, IN_ROUTER):
+        decoder = Masked(toy.build(**layer))
+        report = toy.load(decoder.mlp)
+        assert report["verdict"] == "unverified"
+        assert "above the block" in report["detail"]
 
 
 @scale_modes
@@ -186,15 +205,11 @@ def test_a_latent_layer_is_measured_through_its_projections(toy):
     def latent(fault):
         down, up = (nn.Linear(a, b, bias=False).bfloat16() for a, b in [(HIDDEN, 64), (64, HIDDEN)])
         transforms = {"routed_input_transform": down, "routed_output_transform": up}
-        return toy.build(cls=scaling_block(fault), hidden_size=64, **transforms, **IN_RUNNER)
+        options = {"cls": scaling_block(fault), "config": {"moe_latent_size": 64}}
+        return toy.build(hidden_size=64, **options, **transforms, **IN_RUNNER)
 
     assert toy.load(latent(1.0))["verdict"] == "ok"
     refusal(toy, latent(2.5), MEASURED[2.5])
-
-
-class Normed(Block):
-    def forward(self, x):
-        return nn.functional.rms_norm(super().forward(x), [HIDDEN])
 
 
 class NeedsMask(Block):
@@ -202,31 +217,56 @@ class NeedsMask(Block):
         return super().forward(x) * mask
 
 
-@pytest.mark.parametrize("cls", [Normed, NeedsMask])
-def test_an_opaque_block_is_unverified_but_its_layer_is_still_checked(toy, cls):
-    report = toy.load(toy.build(cls=cls, **IN_ROUTER))
+def test_a_block_that_cannot_be_run_is_unverified_but_its_router_is_still_checked(toy):
+    report = toy.load(toy.build(cls=NeedsMask, **IN_ROUTER))
+    assert (report["verdict"], report["measured_factor"]) == ("unverified", None)
+    assert toy.load(toy.build(cls=NeedsMask, routed_scaling_factor=2.5))["verdict"] == "repaired"
+    with pytest.raises(Refusal, match="applied twice"):
+        toy.load(toy.build(cls=NeedsMask, **IN_ROUTER | {"routed_scaling_factor": 6.25}))
+
+
+def test_strict_mode_refuses_what_could_not_be_run(toy, monkeypatch):
+    monkeypatch.setenv("MOE_PLUGIN_STRICT", "1")
+    assert toy.load(toy.build(**IN_ROUTER))["verdict"] == "ok"
+    assert toy.load(toy.build(routed_scaling_factor=2.5))["verdict"] == "repaired"
+    for layer in (IN_ROUTER, {"routed_scaling_factor": 2.5}):
+        with pytest.raises(Refusal, match=r"MOE_PLUGIN_STRICT=1.*only its router"):
+            toy.load(toy.build(cls=NeedsMask, **layer))
+
+
+def test_a_config_that_does_not_say_how_to_score_cannot_show_a_block_right(toy):
+    report = toy.load(toy.build(config={"scoring_func": None}, **IN_ROUTER))
     assert report["verdict"] == "unverified"
-    assert report["measured_factor"] == pytest.approx(2.5, rel=0.01)
-    assert toy.load(toy.build(cls=cls, routed_scaling_factor=2.5))["verdict"] == "repaired"
-    refusal(toy, toy.build(cls=cls, **IN_ROUTER | {"routed_scaling_factor": 6.25}), MEASURED[2.5])
+    assert "does not say how they are scored" in report["detail"]
 
 
-def test_experts_that_give_nothing_are_unverified(toy):
+def test_a_factor_under_a_key_of_the_models_own(toy):
+    block = toy.build(None, scaling_block(3.0), {"moe_output_scale": 3.0}, **SIGMOID)
+    assert toy.load(block)["expected_factor"] == 3.0
+    with pytest.raises(Refusal, match="Scaling by 3"):
+        toy.load(toy.build(None, scaling_block(3.0), **SIGMOID))
+
+
+@pytest.mark.parametrize(("fault", "said"), [(0.0, "measured 0;"), (torch.nan, "not finite")])
+def test_a_block_that_gives_zero_or_nan(toy, fault, said):
+    with pytest.raises(Refusal, match=said):
+        toy.load(toy.build(cls=scaling_block(fault), **IN_ROUTER))
+
+
+def test_experts_that_give_nothing(toy):
     block = toy.build(**IN_ROUTER)
     toy.load(block)
     block.experts.routed_experts.w2_weight.zero_()
-    finding = audit(toy.site(block))
-    assert (finding.verdict, finding.measured_factor) == ("unverified", None)
-    assert "zero" in finding.detail
+    assert audit(toy.site(block)).detail == "its experts give only zeros."
 
 
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("bias", "3 of the 16 values of its bias are not finite"),
-        ("gate.weight", "of its gate.weight are not finite"),
-        ("shared.weight", "of its shared.weight are not finite"),
-        ("experts.routed_experts.w2_weight", "its experts' output is not finite"),
+        ("bias", "3 of the 16"),
+        ("gate.weight", "48 of the 2048"),
+        ("shared.down_proj.weight", "384 of the 4096"),
+        ("experts.routed_experts.w2_weight", "6144 of the 262144"),
     ],
 )
 def test_weights_that_are_not_finite_are_refused(toy, mode, name, said):
@@ -235,7 +275,7 @@ def test_weights_that_are_not_finite_are_refused(toy, mode, name, said):
     block.get_parameter(name)[..., :3] = torch.nan
     finding = audit(toy.site(block))
     assert finding.verdict == "refused"
-    assert said in finding.detail
+    assert re.fullmatch(rf"{said} values of toy.\d+.{name} are not finite.", finding.detail)
 
 
 def test_a_gate_that_gives_nan_from_finite_weights_is_refused(toy, monkeypatch):
@@ -243,13 +283,6 @@ def test_a_gate_that_gives_nan_from_finite_weights_is_refused(toy, monkeypatch):
     scale_result(monkeypatch, block.gate, "forward", torch.nan)
     with pytest.raises(Refusal, match="its gate gives NaN"):
         toy.load(block)
-
-
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "kimi_k2"])
-def test_deepseeks_relatives_score_with_a_sigmoid_unless_they_say(toy, mode, model_type):
-    block = toy.build(config={"model_type": model_type}, bias=True)
-    assert toy.load(block)["verdict"] == "repaired"
-    assert toy.error(block, scoring_func="sigmoid") < 0.02
 
 
 def test_a_failed_probe_leaves_the_shared_experts_ready(toy, monkeypatch):
@@ -322,7 +355,7 @@ def test_without_weights_the_router_is_still_repaired(toy, monkeypatch):
     block = toy.build(routed_scaling_factor=2.5)
     with monkeypatch.context() as dummy_weights:
         scale_result(dummy_weights, block.experts.routed_experts, "forward_modular", 0.0)
-        report = toy.load(block)
+        report = toy.load(block, real_weights=False)
     assert (report["verdict"], report["measured_factor"]) == ("repaired", None)
     assert "only its router was measured" in report["detail"]
     report = reload(toy, block)
@@ -338,7 +371,7 @@ def test_no_repair_behind_a_captured_graph(toy, monkeypatch):
     monolithic.use_mxint4(block, monkeypatch)
     with monkeypatch.context() as dummy_weights:
         scale_result(dummy_weights, block.experts.routed_experts, "forward_monolithic", 0.0)
-        assert toy.load(block)["verdict"] == "unverified"
+        assert toy.load(block, real_weights=False)["verdict"] == "unverified"
     with pytest.raises(SystemExit, match="CUDA graphs"):
         reload(toy, block)
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.platforms import current_platform
 
 from moe_kernels import Routing, reference
-from moe_plugin.audit.trigger import Refusal
+from moe_plugin.adapter.blocks.trigger import Refusal
 from tests.support import monolithic
 from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint
 from tests.support.toy import inputs, load_model, reports, run_block
@@ -92,6 +92,7 @@ def test_5_custom_routing_that_applies_it_is_left_alone(toy, mode, renormalize):
         routed_scaling_factor=2.5,
         renormalize=renormalize,
         custom_routing_function=custom_routing(2.5, **routing),
+        config=routing,
     )
     assert toy.load(block)["verdict"] == "ok"
     assert toy.error(block, routed_scaling_factor=2.5, renormalize=renormalize, **routing) < RIGHT
@@ -156,14 +157,24 @@ def test_8_float16_deepseek_in_router_mode(tmp_path, monkeypatch):
 
 def test_9_float16_deepseek_without_mla(tmp_path):
     folder = make_checkpoint(tmp_path, "glm4_moe", first_k_dense_replace=1)
-    edit_config(folder, architectures=["DeepseekForCausalLM"], topk_method="noaux_tc")
+    edit_config(
+        folder,
+        architectures=["DeepseekForCausalLM"],
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+    )
     refused_only_in_float16(folder, "without MLA")
 
 
 def test_10_float16_pangu_with_sandwich_norm(tmp_path):
     folder = make_checkpoint(tmp_path, "deepseek_v3")
     edit_weights(folder, lambda name, tensor: None if "correction_bias" in name else tensor)
-    edit_config(folder, architectures=["PanguUltraMoEForCausalLM"])
+    edit_config(
+        folder,
+        architectures=["PanguUltraMoEForCausalLM"],
+        topk_method="greedy",
+        scoring_func="sigmoid",
+    )
     assert verdicts(folder, dtype="float16") == {"ok"}
     edit_config(folder, sandwich_norm=True)
     with pytest.raises(Refusal, match=r"sandwich_norm.*--dtype bfloat16"):

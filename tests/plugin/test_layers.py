@@ -6,9 +6,9 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from moe_kernels import ops
+from moe_plugin.adapter import offline
+from moe_plugin.adapter.blocks import trigger
 from moe_plugin.adapter.layers import routers
-from moe_plugin.audit import trigger
-from moe_plugin.commands.check import build
 from tests.support.calls import library_calls
 from tests.support.checkpoints import make_checkpoint
 from tests.support.toy import TOP_K, inputs, run_block
@@ -88,7 +88,7 @@ def test_a_routing_kernel_that_fails_its_trial_does_not_serve(toy, monkeypatch):
 
 @pytest.mark.parametrize(("family", "touched"), [("llama", False), ("qwen3_moe", True)])
 def test_only_a_model_with_moe_is_touched(tmp_path, family, touched):
-    vllm_config = build.configure(make_checkpoint(tmp_path, family))
+    vllm_config = offline.configure(make_checkpoint(tmp_path, family))
     with set_current_vllm_config(vllm_config):
         model = get_model(vllm_config=vllm_config)
     hooks = [vars(module).get("process_weights_after_loading") for module in model.modules()]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_plugin.audit.trigger import Refusal
+from moe_plugin.adapter.blocks.trigger import Refusal
 from tests.support.checkpoints import edit_config, make_checkpoint
 from tests.support.toy import load_model, reports
 

@@ -52,6 +52,22 @@ FAMILIES = {
         "head_dim": 64,
         "v_head_dim": 64,
     },
+    "cohere2_moe": {"num_experts": 16, "head_dim": 64},
+    "longcat_flash": {key: DEEPSEEK[key] for key in list(DEEPSEEK)[7:]}
+    | {
+        "num_layers": 1,
+        "n_routed_experts": 8,
+        "zero_expert_num": 8,
+        "zero_expert_type": "identity",
+        "moe_topk": 4,
+        "ffn_hidden_size": 128,
+        "expert_ffn_hidden_size": 64,
+        "routed_scaling_factor": 2.5,
+        "q_lora_rank": 64,
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+    },
+    "gpt_oss": {"num_local_experts": 16, "head_dim": 64, "sliding_window": 8},
     "llama": {},
 }
 PROMPT = torch.randint(256, (24,), generator=torch.Generator().manual_seed(1)).tolist()

@@ -44,12 +44,12 @@ def use_gpt_oss_triton(block, monkeypatch):
     block.experts.routed_experts.quant_method.experts_cls = oss.OAITritonMxfp4ExpertsMonolithic
 
 
-def use_flashinfer_fp8(block, monkeypatch, tamper=lambda call: call):
-    """FlashInfer's block-scale kernel, which may `tamper` with its arguments."""
+def use_flashinfer_fp8(block, monkeypatch, tamper=lambda call: call, route=reference.grouped_topk):
+    """FlashInfer's block-scale kernel, which may `tamper` with its arguments or `route` wrongly."""
 
     def kernel(**call):
         experts = Experts(call["gemm1_weights"], call["gemm2_weights"])
-        return _trtllm(tamper(call), experts, call["hidden_states"])
+        return _trtllm(tamper(call), experts, call["hidden_states"], route)
 
     class Unquantized(TrtLlmFp8ExpertsMonolithic):
         expects_unquantized_inputs = True
@@ -72,7 +72,7 @@ def use_flashinfer_fp8(block, monkeypatch, tamper=lambda call: call):
     block.experts.routed_experts.quant_method.experts_cls = Unquantized
 
 
-def _trtllm(call, experts, x):
+def _trtllm(call, experts, x, route=reference.grouped_topk):
     routing = Routing(
         call["top_k"],
         call["n_group"] or 1,
@@ -81,4 +81,4 @@ def _trtllm(call, experts, x):
         routed_scaling_factor=call["routed_scaling_factor"],
         e_score_correction_bias=call["routing_bias"],
     )
-    return reference.fused_moe(x, call["routing_logits"], routing, experts)
+    return reference.fused_experts(x, *route(call["routing_logits"], routing), experts)

@@ -124,7 +124,7 @@ def _run_plugin(command, *paths):
 def _run_vllm(command, environment, log_path):
     from vllm.entrypoints.cli.main import main
 
-    from moe_plugin.commands.check.build import import_model
+    from moe_plugin.adapter.offline import import_model
 
     _become(command, environment, [log_path] * 2)
     import_model(Path(command[2]))

@@ -1,1 +1,1 @@
-"""`moe-plugin check`: will vLLM route this model right? From its config alone, with no GPU."""
+"""`moe-plugin check`: will vLLM's MoE blocks be right for this deployment? It needs no GPU."""

@@ -1,0 +1,132 @@
+"""Following vLLM's loaders: which files they read, and whether they wrote every parameter."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
+from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
+
+from moe_plugin.adapter import seams
+from moe_plugin.adapter.blocks import sources, tensors, trigger
+from moe_plugin.adapter.blocks.written import Marks
+from moe_plugin.audit.report import Finding
+from moe_plugin.audit.site import Source
+from moe_plugin.audit.weights import homeless_bias
+
+seams.need(
+    BaseModelLoader,
+    "create_model",
+    "load_model(vllm_config, model_config)",
+    "reload_model(vllm_config, model_config, model)",
+)
+seams.need(
+    DefaultModelLoader,
+    "load_weights(model, model_config)",
+    "get_all_weights(model_config, model)",
+    "_prepare_weights",
+)
+
+
+def install() -> None:
+    """vLLM has no seam around a load, so these methods are wrapped."""
+    for loader in (BaseModelLoader, TensorizerLoader):
+        _wrap(loader, "load_model", _load_model)
+    _wrap(BaseModelLoader, "create_model", _create_model)
+    _wrap(BaseModelLoader, "reload_model", _reload_model)
+    for loader in (DefaultModelLoader, RunaiModelStreamerLoader):
+        _wrap(loader, "load_weights", _load_weights)
+    _wrap(DefaultModelLoader, "_prepare_weights", _prepare_weights)
+    _wrap(DefaultModelLoader, "get_all_weights", _get_all_weights)
+
+
+def give_bias_a_place(block: nn.Module, runner: Any, source: Source) -> None:
+    """Add the router's bias to a block that vLLM built without it, where loading it would fail.
+
+    The audit then finds that the router does not use it, and repairs that.
+    """
+    served = tensors.small_tensors(block, runner)
+    experts = runner.moe_config.num_logical_experts
+    if found := homeless_bias(source, runner.layer_name, served, experts):
+        path, _, name = found[0].rpartition(".")
+        if (owner := dict(block.named_modules()).get(path)) is not None:
+            device = next(block.parameters()).device
+            vars(owner).pop(name, None)
+            owner.register_parameter(name, nn.Parameter(found[1].to(device), requires_grad=False))
+            with torch.device(device):
+                record_metadata_for_reloading(owner)
+
+
+def _wrap(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
+    real = getattr(cls, name)
+
+    @functools.wraps(real)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(real, *args, **kwargs)
+
+    setattr(cls, name, wrapped)
+
+
+def _load_model(
+    real: Any, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    load = sources.Load(vllm_config, model_config, dummy=isinstance(loader, DummyModelLoader))
+    with sources.loading(load):
+        model = real(loader, vllm_config, model_config, *args, **kwargs)
+        trigger.audit_the_rest(model, load)  # tensorizer's loader skips the hooks that end a load
+    return model
+
+
+def _create_model(real: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    model = real(*args, **kwargs)
+    trigger.follow(model)
+    return model
+
+
+def _reload_model(
+    real: Any, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with sources.loading(sources.Load(vllm_config, model_config)):
+        return real(loader, vllm_config, model_config, *args, **kwargs)
+
+
+def _prepare_weights(real: Any, *args: Any, **kwargs: Any) -> Any:
+    result = real(*args, **kwargs)
+    if load := sources.current.get():
+        load.files += map(Path, result[1])
+    return result
+
+
+def _get_all_weights(real: Any, loader: Any, model_config: Any, model: nn.Module) -> Iterator[Any]:
+    """The files are known once the first tensor is, and the model has not yet listed its own."""
+    weights = real(loader, model_config, model)
+    load, blocks = sources.current.get(), trigger.unaudited(model)
+    if load is None or not blocks:
+        return weights
+    first = list(itertools.islice(weights, 1))
+    for runner, block in blocks if load.source.checkpoint else ():
+        give_bias_a_place(block, runner, load.source)
+    return itertools.chain(first, weights)
+
+
+def _load_weights(real: Any, loader: Any, model: nn.Module, model_config: Any) -> None:
+    """Judged before the weights are converted, which could fail on garbage or hide it."""
+    blocks = trigger.unaudited(model)
+    marks = [Marks(block, runner) for runner, block in blocks]
+    real(loader, model, model_config)
+    for (runner, block), unwritten in zip(blocks, [m.unwritten() for m in marks], strict=True):
+        fault = tensors.not_finite(block, runner, experts_too=True)
+        if unwritten:
+            fault = f"the checkpoint gave nothing for {unwritten}"
+            if "scale" in unwritten:
+                fault += ". If that layer is not quantized, list it in the config as ignored"
+        if fault:
+            trigger.refuse(runner.layer_name, Finding("refused", detail=f"{fault}."), serving=False)
