@@ -195,7 +195,11 @@ def input_rows(
 ) -> tl.tensor:
     """The rows of `x` that a tile reads. In the batched layout they are among its expert's."""
     rows = tile.first + held_rows(tile, TOKENS)
-    return rows - tile.expert * capacity if order is None else tl.load(order + rows) // TOP_K
+    if order is None:
+        tokens = rows - tile.expert * capacity
+    else:
+        tokens = tl.load(order + rows).to(tl.uint32) // TOP_K  # unsigned takes fewer instructions
+    return tokens
 
 
 @triton.jit

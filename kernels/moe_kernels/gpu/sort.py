@@ -84,8 +84,8 @@ def sort_pairs(
         **first.arguments,
         **counted,
         chunk=chunk,
-        # Left alone, ptxas keeps to 64 registers, which a warp's scores can outgrow.
-        maxnreg=128 if choices.router.experts >= 512 else None,
+        # With 64 registers two programs fit a multiprocessor, but the largest routers need more.
+        maxnreg=128 if choices.router.rows * choices.router.lanes >= 512 else 64,
     )
     launch(
         sort_kernel,
