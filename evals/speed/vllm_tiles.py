@@ -2,15 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from functools import partial
 
 from triton.runtime.errors import OutOfResources
-from vllm.model_executor.layers.fused_moe import override_config
+from vllm.model_executor.layers import fused_moe as package
 from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, get_moe_configs
 
 from moe_kernels import reference
 from moe_plugin.adapter.vllm_layer import VllmLayer
+from moe_plugin.patching import patched
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result, Unavailable
 from moe_plugin.race.workload import Case, Workload
@@ -72,12 +72,6 @@ class TunedTriton(VllmLayer):
         return min(candidates, key=microseconds)
 
 
-@contextlib.contextmanager
-def _using(tiles: Tiles) -> Iterator[None]:
-    """vLLM's `override_config` would leave them in force after an error, so it never sees one."""
-    override = override_config(tiles)
-    override.__enter__()
-    try:
-        yield
-    finally:
-        override.__exit__(None, None, None)
+def _using(tiles: Tiles) -> contextlib.AbstractContextManager[object]:
+    """vLLM's `override_config` would leave them in force after an error."""
+    return patched(package, _config=tiles)
