@@ -31,7 +31,7 @@ def demand(case: Case) -> Result:
         * 3
         * experts.hidden
         * experts.intermediate,
-        "unit": "fp8_per_us" if experts.quantized else "bf16_per_us",
+        "unit": "fp8_per_us" if experts.fp8_activations else "bf16_per_us",
     }
 
 

@@ -159,8 +159,6 @@ class Experts:
     def fp8_activations(self) -> bool:
         return self.operand_dtype == E4M3
 
-    quantized = fp8_activations
-
     @property
     def group(self) -> int:
         """Consecutive activations under one dynamic scale: a weight block's width, or 128 bytes."""

@@ -91,13 +91,21 @@ def with_vllm(case):
 
     def product(values, w, w_scale, weights, repeats):
         scale = None
-        if experts.quantized:
+        if experts.fp8_activations:
             values, scale = fp8.quantize(values, (1, 128))
         out = case.x.new_zeros(tokens, top_k, w.shape[1])
         vllm_moe.invoke_fused_moe_triton_kernel(
             *(values, w, out, scale, w_scale, weights, order, owners),
             *(tensor([len(order)], torch.int32), weights is not None, repeats, config),
-            *(tl.bfloat16, experts.quantized, False, False, False, False, experts.block_shape),
+            *(
+                tl.bfloat16,
+                experts.fp8_activations,
+                False,
+                False,
+                False,
+                False,
+                experts.block_shape,
+            ),
         )
         return out
 
@@ -114,9 +122,13 @@ def test_no_more_error_than_vllm(weight_format, tokens):
     exact = in_float64(case)
     theirs = (with_vllm(case) - exact).norm() / exact.norm()
     ours = fused_experts(case.x, case.weights, case.ids, case.experts)
-    assert theirs < (0.06 if case.experts.quantized else 0.01)  # the oracle was called rightly
+    assert theirs < (
+        0.06 if case.experts.fp8_activations else 0.01
+    )  # the oracle was called rightly
     # In FP8 both are all but wholly quantization noise: two draws that agree to about 1%.
-    assert (ours - exact).norm() / exact.norm() <= theirs * (1.02 if case.experts.quantized else 1)
+    assert (ours - exact).norm() / exact.norm() <= theirs * (
+        1.02 if case.experts.fp8_activations else 1
+    )
 
 
 @both_paths

@@ -19,7 +19,7 @@ from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.plan import At, Field
 from moe_kernels.cpu.tile import Grid, Tile, Variant
 from moe_kernels.cpu.vectors import Kernel
-from moe_kernels.formats import Format, Weights
+from moe_kernels.formats import Format, Weights, four_bit
 from moe_kernels.fp8 import cdiv
 
 PANEL_BYTES = 2048  # of operands in each row
@@ -30,6 +30,7 @@ PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay 
 MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
 STREAMING_ROWS = 4
+MOST_FEW, PASSES = 6, 1
 MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
 ITEM_ROWS = (
     512,
@@ -46,7 +47,7 @@ MATRIX = np.dtype(
             *("data", "expert_stride", "row_stride", "rows", "columns", "group"),
             *("scales", "scale_expert_stride", "scale_row_stride", "group_stride"),
             *("scale_height", "up_row", "up_shift"),
-            *("zero_points", "zero_expert_stride", "zero_row_stride"),
+            *("zero_points", "zero_expert_stride", "zero_row_stride", "tables"),
             *("outer", "outer_expert_stride", "outer_height", "bias", "bias_type"),
         )
     ]
@@ -92,11 +93,13 @@ def matrix_fields(
         outer = (At(f"{name}_scale"), _strides(scales.grid)[0], scales.height)
     if (scale := weights.global_scale) is not None:
         outer = (At(f"{name}_global_scale"), _strides(scale)[0], rows // scale[0].numel())
-    zeros = weights.zero_point
+    zeros, tables = weights.zero_point, 0
+    if isinstance(format, four_bit.FourBit) and scales and format.uses_tables(scales.grid.dtype):
+        tables = four_bit.tables(format, scales.grid.dtype).data_ptr()  # they are kept for good
     return (
         *(At(name), *_strides(values)[:2], rows, columns, group, *grid),
         *((0, 0, 0) if zeros is None else (At(f"{name}_zero_point"), *_strides(zeros)[:2])),
-        *outer,
+        *(tables, *outer),
         *((0, 0) if bias is None else (At(f"{name}_bias"), TYPE_CODES[bias.dtype])),
     )
 
@@ -185,6 +188,7 @@ def _grid_of(matrix: Any, expert: int) -> Grid:
         matrix.group_stride,
         matrix.zero_points + expert * matrix.zero_expert_stride,
         matrix.zero_row_stride,
+        matrix.tables,
     )
 
 
@@ -195,7 +199,8 @@ def product_for(kernel: Kernel) -> Product:
     SCALED, DECODES = kernel.scaled, kernel.decodes
     PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
     TURN_BYTES = tiles.operand_columns(kernel) * BITS // 8
-    FEW = ROWS * TOKENS // STREAMING_ROWS
+    FEW = min(ROWS * TOKENS // STREAMING_ROWS, MOST_FEW)
+    STREAMED = FEW * PASSES
     PREFETCHES = tiles.PREFETCHES
     prefetch, decode, pack_group = (
         make(kernel) for make in (tiles.prefetcher, tiles.decoder, tiles.packer)
@@ -229,36 +234,36 @@ def product_for(kernel: Kernel) -> Product:
         grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
         spacing = -(-work.count // STREAMING_ROWS)
         weights = address_of_row(matrix, work.expert, work.first)
+        last_run, share = work.count - spacing, even_share(work.tokens, FEW)
         for row in range(spacing):
             if row == spacing - 1:  # start the runs that follow
                 for run in range(STREAMING_ROWS):
                     for line in range(0, NEAR, LINE):
                         prefetch((work.following + run * spacing * row_stride + line,), ())
-            last_row = STREAMING_ROWS - 1
-            while row + last_row * spacing >= work.count:
-                last_row -= 1
-            column = 0
+            column, token = 0, 0
             while column < columns:
                 tile = Tile(
                     weights=weights + row * row_stride + column * BITS // 8,
-                    row_stride=spacing * row_stride,
+                    row_stride=row_stride,
                     row=work.first + row,
                     spacing=spacing,
-                    last_row=last_row,
+                    last_row=last_run,
                     column=column,
                     width=min(span, columns - column),
                     group_columns=matrix.group,
-                    inputs=work.inputs,
-                    tokens=work.tokens,
+                    inputs=work.inputs + 8 * token,
+                    tokens=min(share, work.tokens - token),
                     input_scales=columns * OPERAND_SIZE + 4 * (column // GROUP),
-                    sums=work.sums + 4 * row,
+                    sums=work.sums + token * work.sums_stride + 4 * row,
                     sums_stride=work.sums_stride,
                     ahead=int64(NEAR),
                     ahead_stride=int64(0),
                     ahead_gap=int64(0),
                 )
                 for_few(tile, grid)
-                column += span
+                token += share
+                if token >= work.tokens:
+                    column, token = column + span, 0
 
     @native_for(kernel)
     def pass_panels(matrix: Any, work: Work, column: int, width: int) -> None:
@@ -322,7 +327,7 @@ def product_for(kernel: Kernel) -> Product:
     def multiply(matrix: Any, work: Work) -> None:
         """Both ways cut a row into the same spans of columns, and so give the same bits."""
         span = even_share(-(-matrix.columns // WIDEST_UNIT), PANEL_UNITS) * WIDEST_UNIT
-        if work.tokens <= FEW and matrix.columns % UNIT == 0:
+        if work.tokens <= STREAMED and matrix.columns % UNIT == 0:
             stream(matrix, work, span)
         else:
             for column in range(0, matrix.columns, span):

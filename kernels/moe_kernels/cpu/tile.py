@@ -14,10 +14,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from moe_kernels.cpu.native import LINE
 from moe_kernels.cpu.vectors import FLOAT, I32, I64, Kernel, Row, Vectors
 
 PREFETCHES = 3  # rows that a tile can prefetch, unless it is streaming
 REDUCED = 4  # rows whose sums are added across the lanes together
+UNROLLED_TOKENS = 3  # up to so many, counting instructions matters
 SCALES_AHEAD = 256  # bytes by which the prefetch of a row's scales leads them
 
 
@@ -32,6 +34,7 @@ class Grid(NamedTuple):
     group_stride: Any
     zero_points: Any  # with a row for each two of the scales
     zero_row_stride: Any
+    tables: Any
 
 
 class Tile(NamedTuple):
@@ -40,8 +43,8 @@ class Tile(NamedTuple):
     weights: Any  # the first row's first column
     row_stride: Any
     row: Any  # the first, in the matrix
-    spacing: Any  # from each of the tile's rows to the next, in rows of the matrix
-    last_row: Any  # later rows of the tile repeat it
+    spacing: Any  # from each of the tile's rows to the next
+    last_row: Any  # counted from the first; rows of the tile that would lie past it repeat it
     column: Any  # the first
     width: Any
     group_columns: Any  # not a constant, or LLVM would unroll the loop and run out of registers
@@ -159,6 +162,7 @@ def _locate(vectors: Vectors, grid: Grid, values: Any, number: Any, column: Any)
         vectors.offset(scales, group, kernel.scale_dtype.itemsize),
         vectors.offset(zero_points, group),
         builder.mul(builder.and_(number, I64(1)), I64(4)),
+        grid.tables,
     )
     # There are too few of these for the CPU to notice that they are read in order.
     vectors.prefetch(vectors.offset(row.scale, SCALES_AHEAD))
@@ -185,10 +189,11 @@ def _multiply(vectors: Vectors, tile: Tile, grid: Grid, variant: Variant) -> Non
     builder, kernel, size = vectors.builder, vectors.kernel, vectors.kernel.operand_size
     step = kernel.step if variant.streaming else operand_columns(kernel)
     turn = kernel.turn if variant.streaming else step
-    numbers = [_smaller(builder, I64(row), tile.last_row) for row in range(variant.rows)]
+    spaced = (builder.mul(I64(row), tile.spacing) for row in range(variant.rows))
+    numbers = [_smaller(builder, number, tile.last_row) for number in spaced]
     rows = [Row(vectors.offset(tile.weights, number, tile.row_stride)) for number in numbers]
     if variant.streaming:
-        places = (vectors.offset(tile.row, number, tile.spacing) for number in numbers)
+        places = (builder.add(tile.row, number) for number in numbers)
         rows = [
             _locate(vectors, grid, row.values, place, tile.column)
             for row, place in zip(rows, places, strict=True)
@@ -205,31 +210,42 @@ def _multiply(vectors: Vectors, tile: Tile, grid: Grid, variant: Variant) -> Non
 
     def steps_of(row: Row, index: Any) -> Any:
         if variant.streaming:
-            row = _advance(vectors, row, index)
-            vectors.prefetch(builder.add(row.values, tile.ahead))
-            yield from kernel.format.decode(vectors, row)
-        else:
-            yield vectors.operands(vectors.offset(row.values, index, turn * size), step)
+            return kernel.format.decode(vectors, _advance(vectors, row, index))
+        return iter([vectors.operands(vectors.offset(row.values, index, turn * size), step)])
 
-    def add_turns(sums: list[list[Any]], start: Any, stop: Any) -> None:
+    def add_turn(sums: list[list[Any]], index: Any) -> None:
+        weights = [steps_of(row, index) for row in rows]
+        for column in range(0, turn, step):
+            place = vectors.offset(I64(column * size), index, turn * size)
+            x = [vectors.operands(builder.add(at, place), step) for at in inputs]
+            for row, w in enumerate(map(next, weights)):
+                for parts, of_token in zip(x, sums, strict=True):
+                    total = builder.load(of_token[row])
+                    for left, right in zip(w, parts, strict=True):
+                        total = vectors.multiply_add(left, right, total)
+                    builder.store(total, of_token[row])
+
+    def add_turns(sums: list[list[Any]], start: Any, stop: Any, together: int = 1) -> None:
         with cgutils.for_range(builder, stop, start) as loop:
-            weights = [steps_of(row, loop.index) for row in rows]
-            for column in range(0, turn, step):
-                place = vectors.offset(I64(column * size), loop.index, turn * size)
-                x = [vectors.operands(builder.add(at, place), step) for at in inputs]
-                for row, w in enumerate(map(next, weights)):
-                    for parts, of_token in zip(x, sums, strict=True):
-                        total = builder.load(of_token[row])
-                        for left, right in zip(w, parts, strict=True):
-                            total = vectors.multiply_add(left, right, total)
-                        builder.store(total, of_token[row])
-            ahead = vectors.offset(tile.ahead, loop.index, tile.ahead_stride)
-            for line in () if variant.streaming else range(PREFETCHES):
-                vectors.prefetch(vectors.offset(ahead, line, tile.ahead_gap))
+            first = builder.mul(loop.index, I64(together))
+            for later in range(together):
+                add_turn(sums, builder.add(first, I64(later)))
+            if variant.streaming:
+                places = [builder.add(_advance(vectors, r, first).values, tile.ahead) for r in rows]
+            else:
+                ahead = vectors.offset(tile.ahead, first, tile.ahead_stride)
+                places = [vectors.offset(ahead, line, tile.ahead_gap) for line in range(PREFETCHES)]
+            for place in places:
+                vectors.prefetch(place)
 
     totals = zeros()
     if not kernel.scaled:
-        add_turns(totals, I64(0), _divide(vectors, tile.width, turn))
+        turns, done = _divide(vectors, tile.width, turn), I64(0)
+        in_a_line = 8 * LINE // (turn * kernel.format.bits)
+        if variant.streaming and kernel.dot and in_a_line > 1 and variant.tokens <= UNROLLED_TOKENS:
+            add_turns(totals, done, lines := _divide(vectors, turns, in_a_line), in_a_line)
+            done = builder.mul(lines, I64(in_a_line))
+        add_turns(totals, done, turns)
     else:  # a fresh sum for each group, which is then scaled and added to the total
         turns = _divide(vectors, tile.group_columns, turn)
         with cgutils.for_range(builder, _divide(vectors, tile.width, kernel.group)) as group:
@@ -263,7 +279,7 @@ def _store(
     """Write or add one token's sums. Rows past a tile's last write garbage that is never read."""
     builder = vectors.builder
     if variant.streaming:
-        places = (vectors.offset(target, builder.mul(n, tile.spacing), 4) for n in numbers)
+        places = (vectors.offset(target, number, 4) for number in numbers)
         results = [(at, builder.extract_element(sums, I64(i))) for i, at in enumerate(places)]
     else:
         if vectors.kernel.scaled:  # a tile may end with its block, where the next one's sums start

@@ -113,6 +113,7 @@ class Row(NamedTuple):
     scale: Any = None
     zero_point: Any = None
     zero_shift: Any = None  # where in its byte the zero point is
+    tables: Any = None  # `four_bit.tables`
 
 
 class Vectors:
@@ -162,14 +163,14 @@ class Vectors:
         self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
 
     def row_of(self, table: Tensor, index: Any) -> Any:
-        """Load a row of a constant matrix of float32 or int16."""
+        """Load a row of a constant matrix of float32."""
         data = bytes(table.contiguous().view(torch.uint8).flatten().tolist())
         module, name = self.builder.module, f"table_{hashlib.sha256(data).hexdigest()[:16]}"
         if name not in module.globals:
             constant = cgutils.global_constant(module, name, cgutils.make_bytearray(data))
             constant.align = LINE
         address = self.builder.ptrtoint(module.globals[name], I64)
-        kind = ir.VectorType(FLOAT if table.is_floating_point() else I16, table.shape[1])
+        kind = self.floats(table.shape[1])
         return self.load(self.offset(address, index, table[0].nbytes), kind)
 
     def call(self, name: str, result: ir.Type, *arguments: Any) -> Any:

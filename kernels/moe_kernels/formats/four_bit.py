@@ -4,6 +4,7 @@ A weight is `(levels[code] − zero point) × scale`. The even column is a byte'
 Activations are not quantized, and each weight is rounded to their type before it multiplies them.
 """
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -96,6 +97,10 @@ class FourBit(Format):
         values.view(torch.int64).random_(-(2**63), None, generator=generator)
         return values, grid
 
+    def uses_tables(self, scale_dtype: torch.dtype) -> bool:
+        """Whether `decode` reads `tables`, where the CPU has a bf16 dot product."""
+        return not self.zero_points and (scale_dtype.itemsize == 1 or scale_dtype == torch.bfloat16)
+
     def step(self, lanes: int, dot: bool) -> int:
         return STEP
 
@@ -117,19 +122,19 @@ class FourBit(Format):
         last = max(STEP // self.group_size - 1, 0)
         return [row.scale, vectors.offset(row.scale, last)]
 
-    def _byte_scales(self) -> Tensor:
-        """What each byte stands for, in a format whose scales are bytes."""
-        every = torch.arange(256, dtype=torch.uint8, device="cpu")
-        return self.scale_to_float(every.view(self.scale_dtypes[0]))
-
     def _table(self, vectors: "Vectors", row: "Row") -> Any:
         """The 16 bf16 weights that the first group's codes stand for, and then the last's."""
-        levels = torch.tensor(self.levels, dtype=torch.float32, device="cpu")
-        tables = (self._byte_scales()[:, None] * levels).bfloat16().view(torch.int16)
-        first, last = (vectors.load_byte(at) for at in self._scale_addresses(vectors, row))
-        if self.group_size >= STEP:
-            return vectors.row_of(tables.repeat(1, 2), first)
-        return vectors.pick(vectors.row_of(tables, first), vectors.row_of(tables, last), range(32))
+        builder, stored = (
+            vectors.builder,
+            vectors.integers(8 * vectors.kernel.scale_dtype.itemsize, 1),
+        )
+        ends = []
+        for address in self._scale_addresses(vectors, row):
+            index = builder.zext(vectors.load(address, stored.element), row.tables.type)
+            ends.append(
+                vectors.load(vectors.offset(row.tables, index, 32), vectors.integers(16, 16))
+            )
+        return vectors.pick(*ends, range(32))
 
     def _look_up(self, vectors: "Vectors", table: Any, address: Any) -> Any:
         """Each quarter of a vector gets all eight words, and shifts another code to the bottom.
@@ -146,7 +151,7 @@ class FourBit(Format):
 
     def _scale(self, vectors: "Vectors", address: Any) -> Any:
         """The scale that is stored at `address`, as a float32 vector of one lane."""
-        return vectors.row_of(self._byte_scales()[:, None], vectors.load_byte(address))
+        return vectors.row_of(_every_scale(self, self.scale_dtypes[0]), vectors.load_byte(address))
 
     def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
         """Float32 levels less the zero point, for 16 codes."""
@@ -164,6 +169,23 @@ class FourBit(Format):
             levels = self._levels(vectors, row, builder.and_(codes, vectors.all(codes, 15)))
             operands += vectors.split(vectors.rounded(builder.fmul(levels, scale)))
         return operands
+
+
+@functools.cache
+def tables(format: FourBit, scale_dtype: torch.dtype) -> Tensor:
+    """For each stored scale of up to 16 bits, the bf16 weights that the 16 codes stand for.
+
+    The scales of a real matrix are close together, so only a few kilobytes of it are ever read.
+    """
+    levels = torch.tensor(format.levels, dtype=torch.float32, device="cpu")
+    return (_every_scale(format, scale_dtype) * levels).bfloat16()
+
+
+def _every_scale(format: FourBit, dtype: torch.dtype) -> Tensor:
+    """A column with the value of each pattern of bits."""
+    patterns = torch.arange(256**dtype.itemsize, device="cpu")
+    stored = patterns.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
+    return format.scale_to_float(stored)[:, None]
 
 
 def pack(codes: Tensor) -> Tensor:

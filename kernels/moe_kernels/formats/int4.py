@@ -85,6 +85,8 @@ class Int4(FourBit):
         return builder.sitofp(builder.sub(codes, zero), vectors.floats(16))
 
     def _table(self, vectors: "Vectors", row: "Row") -> Any:
+        if self.uses_tables(vectors.kernel.scale_dtype):
+            return super()._table(vectors, row)
         levels = vectors.floats(16)([float(level) for level in self.levels])
         if self.zero_points:
             codes = torch.arange(16, dtype=torch.float32, device="cpu")
