@@ -16,7 +16,7 @@ from vllm import LLM, SamplingParams
 import moe_plugin
 from moe_plugin.commands.serve import DEFAULT_MODEL
 
-PAIRS = {1: 300, 8: 60}  # of steps, for so many requests at once
+PAIRS = {1: 400, 8: 60}  # of steps, for so many requests at once
 
 
 def main():

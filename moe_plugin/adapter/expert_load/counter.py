@@ -19,9 +19,11 @@ class Counter:
     ) -> None:
         """`experts` and `top_k` are the largest of any layer."""
         self.tokens = 0
-        self._experts = experts
+        self._experts, self._max_tokens = experts, max_tokens
         self._ids = torch.empty((layers, max_tokens, top_k), dtype=torch.int32, device=device)
-        self._ids_of_layer = self._ids.unbind()
+        # Each layer's part of the buffer for the last batch. Slicing costs more than the copy does.
+        self._window = 0, 0, 0
+        self._targets: tuple[Tensor, ...] = ()
         # Each layer has a spare bin at either end, for the ids that name no expert.
         self._bins = torch.zeros((layers, experts + 2), dtype=torch.int64, device=device)
         first_bins = torch.arange(layers, dtype=torch.int32, device=device) * (experts + 2) + 1
@@ -35,10 +37,11 @@ class Counter:
     def record(self, layer: int, first_row: int, ids: Tensor) -> None:
         """`ids` is [rows, top_k]. Rows past the end of the buffer can only be padding."""
         rows, top_k = ids.shape
-        target = self._ids_of_layer[layer][first_row : first_row + rows]
-        if target.shape != ids.shape:
-            target, ids = target[:, :top_k], ids[: len(target)]
-        target.copy_(ids)
+        if (first_row, rows, top_k) != self._window:
+            self._window = first_row, rows, top_k
+            self._targets = self._ids[:, first_row : first_row + rows, :top_k].unbind()
+        room = self._max_tokens - first_row
+        self._targets[layer].copy_(ids if rows <= room else ids[: max(room, 0)])
 
     def add(self, tokens: int) -> None:
         """Count the first `tokens` rows of the pass."""
