@@ -15,7 +15,7 @@ from moe_plugin.adapter.blocks import trigger
 from moe_plugin.adapter.blocks.trigger import Refusal
 from moe_plugin.audit import checkpoint
 from tests.support.checkpoints import add_draft_layer, edit_config, edit_weights, make_checkpoint
-from tests.support.quantized import quantize_checkpoint
+from tests.support.quantized import SCHEMES, quantize_checkpoint
 from tests.support.toy import inputs, load_model, reports, run_block
 
 ONE = {"num_hidden_layers": 1}
@@ -145,11 +145,16 @@ def test_experts_that_are_absent(tmp_path, absent, options):
             else tensor
         ),
     )
-    refused(
-        tmp_path,
-        r"checkpoint (gave nothing for|lacks|lacks the other half of|has no tensors under) model.layers.0.mlp",
-        **options,
-    )
+    lacks = "gave nothing for|lacks|lacks the other half of|has no tensors under"
+    refused(tmp_path, rf"checkpoint ({lacks}) model.layers.0.mlp", **options)
+
+
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if "gpt_oss" not in name])
+def test_no_healthy_quantized_checkpoint_is_refused(tmp_path, scheme):
+    source = make_checkpoint(tmp_path / "source", "deepseek_v3", **ONE)
+    folder, _ = quantize_checkpoint(source, tmp_path, scheme)
+    (report,) = reports(load_model(folder, dtype="bfloat16"))
+    assert report["verdict"] == "ok", report
 
 
 def test_block_fp8_without_the_experts_scales(tmp_path):

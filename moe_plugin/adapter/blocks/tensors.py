@@ -1,5 +1,6 @@
 """A loaded block's tensors: which are the router's, whether all are finite, and plain copies."""
 
+import re
 from typing import Any
 
 import torch
@@ -21,12 +22,30 @@ EXPERTS_TENSORS = {
     "gate_up_bias": "w13_bias",
     "down_bias": "w2_bias",
 }
+# What every checkpoint of a quantized module holds. Its method allocates more, such as the scales
+# of activations, that a healthy checkpoint may leave unwritten and no kernel then reads.
+STORED = re.compile(r"(weight|scales|weight_scale(_inv|_2)?|weight_global_scale|_packed|bias)$")
 
 
 def own_parameters(block: nn.Module, runner: Any) -> dict[str, Tensor]:
-    """Where the block is a whole decoder layer, its attention and dense MLP are left out."""
+    """Those that a checkpoint has to fill.
+
+    Where the block is a whole decoder layer, its attention and dense MLP are left out.
+    """
     others = tuple(f"{name}." for name in calling.beside(block, runner))
-    return {name: p for name, p in block.named_parameters() if not name.startswith(others)}
+    unused = () if runner.moe_config.has_bias else ("w13_bias", "w2_bias")
+    optional = {
+        id(parameter)
+        for module in block.modules()
+        if getattr(module, "quant_method", None) and is_quantized(module)
+        for name, parameter in module.named_parameters(recurse=False)
+        if name in unused or not STORED.search(name)
+    }
+    return {
+        name: parameter
+        for name, parameter in block.named_parameters()
+        if not name.startswith(others) and id(parameter) not in optional
+    }
 
 
 def small_tensors(block: nn.Module, runner: Any) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ vLLM allocates parameters without filling them, and its own check passes over qu
 gates. So a few bytes of each are marked before the load, and put back if the mark is still there.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +14,6 @@ from vllm.distributed import get_tp_group
 from moe_plugin.adapter.blocks.tensors import is_padded, own_parameters
 
 MARK = (0xA5, 0xFF) * 8  # NaN in 16 and in 32 bits
-# What a checkpoint may leave out, and what a loader compares with the value before it.
-OPTIONAL = re.compile(r"input_(global_)?scale|g_idx|zero|shape|offset|perm|sort")
 
 
 class Marks:
@@ -45,32 +42,20 @@ class Marks:
 
         Only the first of the ranks that split a tensor looks, as another's part may be padding.
         """
-        moe, bias = (
-            self.runner.moe_config,
-            getattr(self.runner.router, "e_score_correction_bias", None),
-        )
-        of_experts = {id(p) for p in self.runner.routed_experts.parameters() if p is not bias}
+        moe, layer = self.runner.moe_config, self.runner.routed_experts
+        bias = getattr(self.runner.router, "e_score_correction_bias", None)
+        of_experts = {id(p) for p in layer.parameters() if p is not bias}
         for name, parameter in own_parameters(self.block, self.runner).items():
-            by_expert = id(parameter) in of_experts and parameter.shape[:1] == (
-                moe.num_local_experts,
-            )
-            rank = moe.tp_rank if id(parameter) in of_experts else get_tp_group().rank_in_group
-            if (
-                rank
-                or OPTIONAL.search(name.rpartition(".")[2])
-                or parameter.is_meta
-                or not parameter.numel()
-            ):
+            is_experts = id(parameter) in of_experts
+            rank = moe.tp_rank if is_experts else get_tp_group().rank_in_group
+            if rank or parameter.is_meta or not parameter.numel():
                 continue
             if not parameter.is_contiguous() or type(parameter.data) is not Tensor:
                 continue
-            rows = parameter.data.view(moe.num_local_experts if by_expert else 1, -1).view(
-                torch.uint8
-            )
-            length = (
-                min(len(MARK), rows.shape[1] // 2 // parameter.itemsize * parameter.itemsize)
-                or rows.shape[1]
-            )
+            by_expert = is_experts and parameter.shape[:1] == (moe.num_local_experts,)
+            rows = parameter.data.view(moe.num_local_experts if by_expert else 1, -1)
+            half = rows.shape[1] // 2 or 1
+            rows, length = rows.view(torch.uint8), min(len(MARK), half * parameter.itemsize)
             if length < 2:
                 continue
             yield (name, "first"), parameter, rows[:, :length]
