@@ -45,8 +45,6 @@ STUBBED_ON_A_CPU = {"HYV4VLForConditionalGeneration": "vllm.models.hy_v4.common.
 # The ends of the names of modules that compute experts without vLLM's MoE layer.
 BYPASSES_RUNNER = ("MegaMoEExperts", "Inkling2Experts", "FlintNvfp4Experts")
 
-BIASED_SIGMOID = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2", "glm4_moe", "minimax_m2")
-
 
 def transformers_misreads(model_type: str, config: Mapping[str, Any]) -> bool:
     implemented = _HARD_CODED.get(model_type, {})

@@ -136,10 +136,34 @@ FAULTS = {
         "repr(cpu)",
     ),
     "the audit passes any factor": (
-        "moe_plugin/audit/verdict.py",
+        "moe_plugin/audit/measure.py",
         "tests/plugin/test_audit.py",
-        "shared_right and same(measured.factor, expected.factor)",
-        "shared_right",
+        "not wrong and same(self.factor, factor) and",
+        "not wrong and",
+    ),
+    "the audit passes a scaled shared expert": (
+        "moe_plugin/audit/measure.py",
+        "tests/plugin/test_planted_routing.py",
+        "(self.rest is None or same(self.rest, 1))",
+        "True",
+    ),
+    "the audit passes any expert": (
+        "moe_plugin/audit/parts.py",
+        "tests/plugin/test_checkpoints.py",
+        "if error <= facts.noise and",
+        "if True or",
+    ),
+    "the audit misses an unwritten parameter": (
+        "moe_plugin/adapter/blocks/written.py",
+        "tests/plugin/test_checkpoints.py",
+        "if left.any():",
+        "if False:",
+    ),
+    "the race gives ours a tie": (
+        "moe_plugin/race/contest.py",
+        "tests/plugin/test_race.py",
+        "won = ours <= (1 - MARGIN) * (vllm - saved)",
+        "won = ours <= vllm - saved",
     ),
     "the last token skipped": (
         f"{KERNELS}/combine.py",

@@ -31,6 +31,11 @@ def main(words: Sequence[str] | None = None) -> int:
         default="auto",
         help="auto: if it can run the model here. yes: it is an error if it cannot",
     )
+    add(
+        "--reference",
+        metavar="MODEL",
+        help="what transformers runs, such as a quantized model's original (default: the model)",
+    )
     options = parse(parser, words)
     if not 0 <= options.tolerance < math.inf:
         parser.error("--tolerance must be a number, 0 or more")
@@ -47,7 +52,7 @@ def _compare(options: argparse.Namespace) -> bool:
     lines, oracle = [f"off: {off.server}", f"on:  {on.server}"], None
     if options.transformers != "no":
         try:
-            oracle = _oracle(off.results, options.vllm_arguments)
+            oracle = _oracle(off.results, options.vllm_arguments, options.reference)
         except EvalError as reason:
             if options.transformers == "yes":
                 raise
@@ -57,13 +62,14 @@ def _compare(options: argparse.Namespace) -> bool:
     return all(row.passes for row in rows)
 
 
-def _oracle(served: Served, arguments: list[str]) -> list[float]:
+def _oracle(served: Served, arguments: list[str], reference: str | None) -> list[float]:
     if any(word.replace("_", "-").startswith("--hf-overrides") for word in arguments):
         raise EvalError("transformers would not see --hf-overrides")
-    say(f"transformers: loading {served['model']}")
+    model, revision = (reference, None) if reference else (served["model"], revision_in(arguments))
+    say(f"transformers: loading {model}")
     from .oracle import transformers_logprobs  # slow to import
 
-    return transformers_logprobs(served["model"], revision_in(arguments), served["tokens"])
+    return transformers_logprobs(model, revision, served["tokens"])
 
 
 if __name__ == "__main__":

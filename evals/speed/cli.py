@@ -28,11 +28,11 @@ from typing import Any
 import torch
 
 from moe_plugin import settings
+from moe_plugin.commands.model_layer import in_format, model_layer
 from moe_plugin.commands.tune import add_layer_arguments, positive
 from moe_plugin.model_config import ConfigError
 from moe_plugin.race import store
 from moe_plugin.race.journal import Journal, WorkerError
-from moe_plugin.race.spec import checked, model_spec
 from moe_plugin.race.workload import SKEWS
 
 from .. import IN_CLONE, command_name
@@ -183,11 +183,10 @@ def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[sui
     named = [suite.named_layer(text) for text in arguments.shapes]
     if not named and not arguments.models:
         named = [suite.named_layer(name) for name in (suite.CPU_SHAPES if native else SHAPES)]
-    split = arguments.tensor_parallel_size, arguments.enable_expert_parallel
     jobs = []
     for index, name in enumerate(arguments.formats or [None]):
-        described = [checked(layer, name or layer.label) for layer in named]
-        described += [model_spec(model, *split, name) for model in arguments.models]
+        described = [in_format(layer, name) for layer in named]
+        described += [model_layer(model, arguments, name) for model in arguments.models]
         jobs += [suite.Job(layer, ops=["layer"] if index else suite.OPS) for layer in described]
     return jobs
 

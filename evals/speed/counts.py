@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from moe_kernels import Experts, Layer, Routing, reference, shapes, tiles
-from moe_kernels.fp8 import E4M3, cdiv
+from moe_kernels.fp8 import cdiv
 from moe_kernels.gpu import layer as launches
 from moe_kernels.gpu import sort
 from moe_kernels.gpu.hopper.ring import SIDE_ROWS
+from moe_plugin.adapter.rivals import triton_launches
 
 from . import machine_code, offline
 from .tables import table
@@ -107,8 +107,8 @@ def _contenders(
         else:
             yield Contender(name, launch, heights, 0 if plan.path == "fused" else width)
     if layer.weight_format.bits >= 8 and layer.gated:  # it has other kernels for the rest
-        config = _vllm_tiles(experts, layer.top_k, tokens)
-        theirs = partial(_launch_vllm, x, experts, layer.top_k, config)
+        config = triton_launches.default_tiles(experts, layer.top_k, tokens)
+        theirs = partial(triton_launches.launch, x, experts, layer.top_k, config)
         tile = (config["BLOCK_SIZE_M"], 0)
         yield Contender("vLLM", theirs, (tile, tile), 2 * x.itemsize + width)
 
@@ -168,41 +168,3 @@ def _routing_rounds(tokens: int, routers: int) -> int:
     """A program's rounds, times the turns that the programs take if they do not all fit at once."""
     rounds = sort.routing_rounds(tokens)
     return rounds * cdiv(cdiv(tokens, rounds * sort.WARPS), routers)
-
-
-def _vllm_tiles(experts: Experts, top_k: int, tokens: int) -> dict[str, int]:
-    """Its default rule's. On a GPU for which it ships tuned tiles it uses those."""
-    from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config
-
-    sizes = (experts.num_local, experts.intermediate, experts.hidden, top_k)
-    block = experts.block_shape and list(experts.block_shape)
-    return get_default_config(
-        tokens, *sizes, "fp8_w8a8" if experts.fp8_activations else None, block
-    )
-
-
-def _launch_vllm(x: Tensor, experts: Experts, top_k: int, config: dict[str, int]) -> None:
-    """Its two Triton products. The launches between them are not Triton's."""
-    from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
-
-    pairs, tile = len(x) * top_k, config["BLOCK_SIZE_M"]
-    padded = pairs + experts.num_local * (tile - 1)
-    order, owners, total = (
-        offline.empty(n, dtype=torch.int32) for n in (padded, cdiv(padded, tile), 1)
-    )
-    for name, rows, repeats in (("w13", len(x), top_k), ("w2", pairs, 1)):
-        w, w_scale = getattr(experts, name), getattr(experts, f"{name}_scale")
-        scale = (
-            offline.empty(rows, cdiv(w.shape[2], experts.group))
-            if experts.fp8_activations
-            else None
-        )
-        weights = offline.empty(len(x), top_k) if name == "w2" else None
-        invoke_fused_moe_triton_kernel(
-            offline.empty(rows, w.shape[2], dtype=w.dtype),
-            *(w, offline.empty(len(x), top_k, w.shape[1], dtype=x.dtype), scale, w_scale, weights),
-            *(order, owners, total, weights is not None, repeats, config),
-            tl.float16 if x.dtype == torch.float16 else tl.bfloat16,
-            *(w.dtype == E4M3, False, False, False, False),
-            experts.block_shape and list(experts.block_shape),
-        )

@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 import torch
 
 from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.race.journal import Journal, Result
 
-from .. import server
+from .. import server, w4a16
 
 SERVERS = {"moe-plugin, bf16": [], "moe-plugin, block FP8": ["--quantization", "fp8_per_block"]}
-PEER = "transformers, bf16"
+FOUR_BITS = "moe-plugin, W4A16"
+# With the `experts_implementation` of each.
+IN_PROCESS = {"transformers, bf16": None, "transformers with our experts": "moe_kernels"}
 SHORT_PROMPT, LONG_PROMPT, STEPS, REQUESTS, ROUNDS = 16, 700, 48, 8, 3
 
 # Completes these prompts together, with so many tokens each.
@@ -32,7 +35,12 @@ class CpuServing:
     def __call__(self, journal: Journal) -> None:
         for name, arguments in SERVERS.items():
             journal.attempt(("cpu_serving", name), partial(self._served, arguments), hang=0)
-        journal.attempt(("cpu_serving", PEER), _with_transformers, hang=0)
+        journal.attempt(("cpu_serving", FOUR_BITS), self._in_four_bits, hang=0)
+        for name, experts in IN_PROCESS.items():
+            journal.attempt(("cpu_serving", name), partial(_with_transformers, experts), hang=0)
+
+    def _in_four_bits(self) -> Result:
+        return self._served([str(w4a16.write(self.folder / "w4a16"))])
 
     def _served(self, arguments: list[str]) -> Result:
         began = time.monotonic()
@@ -48,7 +56,18 @@ class CpuServing:
                 http.post("/v1/completions", json=body).raise_for_status()
 
             found = rates(lambda prompts, count: list(pool.map(partial(complete, count), prompts)))
-            return found | {"start_seconds": seconds}
+            (rank,) = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
+            return found | {
+                "start_seconds": seconds,
+                "audit_seconds": sum(layer["audit_seconds"] for layer in rank["layers"]),
+                "experts": rank["layers"][0]["experts_reason"],
+                "gib": _memory_of_children() / 2**30,
+            }
+
+
+def _memory_of_children() -> int:
+    """Resident bytes, with those that several processes share counted once."""
+    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
 
 
 def rates(generate: Generate) -> Result:
@@ -74,10 +93,14 @@ def rates(generate: Generate) -> Result:
     return {name: statistics.median(load() for _ in range(ROUNDS)) for name, load in loads.items()}
 
 
-def _with_transformers() -> Result:
+def _with_transformers(experts: str | None) -> Result:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.bfloat16)
+    import moe_kernels.transformers  # noqa: F401
+
+    model = AutoModelForCausalLM.from_pretrained(
+        DEFAULT_MODEL, dtype=torch.bfloat16, experts_implementation=experts
+    )
 
     def generate(prompts: list[list[int]], count: int) -> object:
         ids = torch.tensor(prompts)

@@ -45,19 +45,19 @@ def make(name: str, workload: Workload) -> Peer:
 
 
 def _vllm(backend: str, e8m0: bool | None, workload: Workload) -> Peer:
-    from moe_plugin.adapter.vllm_layer import VllmLayer
+    from moe_plugin.adapter.rivals.layer import VllmLayer
 
     return VllmLayer(workload, backend, e8m0).measure
 
 
 def _vllm_tuned(workload: Workload) -> Peer:
-    from .vllm_tiles import TunedTriton
+    from moe_plugin.adapter.rivals.searched_tiles import TunedTriton
 
     return TunedTriton(workload).measure
 
 
 def _vllm_routing(workload: Workload) -> Peer:
-    from moe_plugin.adapter.vllm_layer import router_for
+    from moe_plugin.adapter.rivals.layer import router_for
 
     router = router_for(workload)
     return lambda case: case.measure(lambda b: router.select_experts(b.x, b.logits), ours=False)

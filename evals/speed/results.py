@@ -106,6 +106,7 @@ def _cell(key: tuple[Any, ...], found: dict[str, Result], ceilings: dict[str, fl
         "gluon_us": times.pop(GLUON, None),
         "peers_us": times,
         "floor_us": floor_us(found.get("floor", {}), ceilings),
+        "row_errors": field("row_error"),
         "workspace_bytes": field("workspace_bytes"),
         "backends": field("backend"),
         "tiles": field("tiles"),

@@ -19,7 +19,7 @@ import numpy as np
 
 from moe_plugin.race.journal import Journal, Result, Unavailable
 
-from .. import PACKAGE, server
+from .. import server
 from ..errors import EvalError
 from . import bootstrap, models
 from .shapes import SHAPES
@@ -49,7 +49,7 @@ STARTS = ("loads", "stock-start", "plugin-start", "spread")
 MODES = {"off": "off", "on": "full"}
 ROUNDS = 2  # the better one counts, because the first is also the warm-up
 ARGUMENTS = (
-    f"--load-format random --worker-extension-cls {PACKAGE}.speed.random_weights.Register "
+    "--load-format random --worker-extension-cls moe_plugin.adapter.random_weights.Register "
     "--max-model-len 4224 --max-num-seqs 64"
 )
 TIMED_ARGUMENTS = "--no-enable-prefix-caching"

@@ -34,4 +34,9 @@ HELD_OUT = _named(
         "mixtral-8x7b-tp4": Layer(8, 4096, 3584, Routing(2)),
     }
 )
-KNOWN = SHAPES | HELD_OUT | _named({"granite-1b": Layer(32, 1024, 512, Routing(8))})
+# gpt-oss has its sizes here, with a plain SwiGLU and no biases, so that every peer can compute it.
+_FOR_CPUS = {
+    "granite-1b": Layer(32, 1024, 512, Routing(8)),
+    "gpt-oss-20b": Layer(32, 2880, 2880, Routing(4), format="mxfp4"),
+}
+KNOWN = SHAPES | HELD_OUT | _named(_FOR_CPUS)

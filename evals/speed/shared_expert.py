@@ -44,7 +44,7 @@ class SharedCase(Case):
         numbers = {id(batch): number for number, batch in enumerate(self.batches)}
         if self.workload.device.type != "cuda":
             return lambda batch: (self._on_cpu(batch.x, numbers[id(batch)]), run(batch))[1]
-        from moe_plugin.adapter.vllm_layer import shared_mlp
+        from moe_plugin.adapter.rivals.layer import shared_mlp
 
         shared, side = self.shared, torch.cuda.Stream()
 

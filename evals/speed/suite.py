@@ -67,7 +67,9 @@ def standard() -> list[Job]:
 
 def on_cpu() -> list[Job]:
     formats = ("fp8_block", "bf16")
-    return [Job(KNOWN[name].labelled(format)) for format in formats for name in CPU_SHAPES]
+    layers = [KNOWN[name].labelled(format) for format in formats for name in CPU_SHAPES]
+    layers += [KNOWN["qwen3-30b-a3b"].labelled("int4_g32"), KNOWN["gpt-oss-20b"]]
+    return [Job(layer) for layer in layers]
 
 
 def native(job: Job) -> Job:

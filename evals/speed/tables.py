@@ -80,6 +80,25 @@ def _summary(report: Report) -> Iterator[str]:
 
 
 def _cells(report: Report) -> Iterator[str]:
+    return (_cpu_cells if report["gpu"].startswith(CPU) else _gpu_cells)(report)
+
+
+def _cpu_cells(report: Report) -> Iterator[str]:
+    """Every contender's time, and in brackets its worst row's distance from the reference."""
+    names = ["ours", *dict.fromkeys(name for c in report["cells"] for name in c["peers_us"])]
+
+    def row(cell: Result) -> tuple[Any, ...]:
+        times, errors = cell["peers_us"] | {"ours": cell["ours_us"]}, cell["row_errors"]
+        shown = (times.get(n) and f"{times[n] / 1e3:.2f} ({errors[n]:.1%})" for n in names)
+        floor = cell["floor_us"] and f"{cell['floor_us'] / 1e3:.2f}"
+        place = cell["shape"], _what(cell), cell["routing"], cell["tokens"]
+        return (*place, *shown, floor, _ratio(speed_up(cell)), _ratio(score(cell), ""))
+
+    header = ("shape", "what", "routing", "tokens", *(f"{name}, ms" for name in names))
+    yield from table((*header, "floor, ms", "speed-up", "score"), map(row, report["cells"]))
+
+
+def _gpu_cells(report: Report) -> Iterator[str]:
     def row(cell: Result) -> tuple[Any, ...]:
         name, peer_us = fastest_peer(cell) or (None, None)
         memory = {who: size / 2**20 for who, size in cell["workspace_bytes"].items()}
@@ -151,10 +170,10 @@ def _serving(report: Report) -> Iterator[str]:
 
 
 def _cpu_serving(report: Report) -> Iterator[str]:
-    fields = ("decode", "decode_8", "prefill", "start_seconds")
+    fields = ("decode", "decode_8", "prefill", "start_seconds", "audit_seconds", "gib")
     rows = ((row["who"], *map(row.get, fields)) for row in report["cpu_serving"])
-    header = ("tokens/s", "decode", "decode, 8 requests", "prefill of 700", "start, s")
-    yield from table(header, rows)
+    header = ("tokens/s", "decode", "decode, 8 requests", "prefill of 700")
+    yield from table((*header, "start, s", "of that, the audit", "memory, GiB"), rows)
 
 
 def _absent(report: Report) -> Iterator[str]:

@@ -27,7 +27,7 @@ def attach() -> None:
     trigger.install()
     loaders.install()
     expert_load.install()
-    # vLLM has no seam for these three. Its one worker extension slot is the user's.
+    # vLLM has no seam for the rest. It allows one worker extension, and the user may need that.
     FusedMoEConfig.__post_init__ = splits.checked(FusedMoEConfig.__post_init__)
     WorkerBase.moe_plugin_status = trigger.worker_status
     create_model_config = EngineArgs.create_model_config

@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
 
 
 def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
-    """How a model is split, spelled as for `vllm serve`."""
+    """How a model is built and split, spelled as for `vllm serve`."""
     parser.add_argument(
         "--tensor-parallel-size",
         "-tp",
@@ -38,6 +38,9 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
         "-ep",
         action="store_true",
         help="give each rank whole experts, and not a slice of each",
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="fetch and run the model's own code"
     )
 
 
@@ -54,12 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
         print("moe-plugin: tune times kernels on a CUDA GPU, and there is none", file=sys.stderr)
         return 2
 
+    from moe_plugin.commands.model_layer import model_layer
     from moe_plugin.race import tuner
     from moe_plugin.race.journal import WorkerError
-    from moe_plugin.race.spec import model_spec
 
-    ranks, whole_experts = arguments.tensor_parallel_size, arguments.enable_expert_parallel
-    layer = model_spec(arguments.model, ranks, whole_experts, arguments.format)
+    layer = model_layer(arguments.model, arguments, arguments.format)
     device = torch.device("cuda", torch.cuda.current_device())
     try:
         tuner.tune(layer, device, vllms_layer, arguments.seconds)
@@ -74,6 +76,6 @@ def run(arguments: argparse.Namespace) -> int:
 def vllms_layer(workload: Any) -> Any:
     """The tuner's rival. This runs in the process that measures, which alone imports vLLM."""
     settings.set_defaults(settings.LOOPBACK | settings.NO_TELEMETRY)
-    from moe_plugin.adapter.vllm_layer import VllmLayer
+    from moe_plugin.adapter.rivals.layer import VllmLayer
 
     return VllmLayer(workload, "auto").racing()

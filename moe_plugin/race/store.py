@@ -35,7 +35,11 @@ File = TypeVar("File", bound=_File)
 
 
 class Tuned(_File):
-    """A tuning file. Format 1 also said where vLLM's experts serve, which the race now decides."""
+    """A tuning file. Format 1 also said where vLLM's experts serve, which the race now decides.
+
+    Attributes:
+        beats_default: The tuner timed ours faster than vLLM's default at every token count.
+    """
 
     format_version: Literal[1, 2]
     gpu: str
@@ -43,6 +47,7 @@ class Tuned(_File):
     kernels: str
     layer: dict[str, Any]
     plans: Annotated[list[dict[str, Any]] | None, Field(alias="tuning")]
+    beats_default: bool = False
     vllm_triton_faster: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
     ours_faster: bool = True
 
@@ -99,10 +104,17 @@ def lookup_tuning(layer: Layer, device: torch.device) -> Tuned | None:
     return tuned
 
 
-def save_tuning(layer: Layer, device: torch.device, tuning: str | None, measured: Any) -> Path:
+def save_tuning(
+    layer: Layer,
+    device: torch.device,
+    tuning: str | None,
+    measured: Any,
+    beats_default: bool = False,
+) -> Path:
     """`measured` is kept in the file for people to read."""
     content = {"format_version": FORMAT_VERSION, **_origin(layer, device)}
-    content |= {"tuning": tuning and json.loads(tuning), "measured": measured}
+    content |= {"tuning": tuning and json.loads(tuning), "beats_default": beats_default}
+    content |= {"measured": measured}
     return write_json(_tuning_path(layer, device), content)
 
 
@@ -161,7 +173,7 @@ def kernels_digest(backend: str = "gpu") -> str:
 @functools.cache
 def versions(*packages: str) -> dict[str, str | None]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in packages}
-    return {name: package and package.version for name, package in found.items()}
+    return {name: package.version if package else None for name, package in found.items()}
 
 
 def _software(device: torch.device) -> dict[str, Any]:

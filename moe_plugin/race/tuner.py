@@ -57,7 +57,8 @@ def tune(
         raise TuneError("out of time; raise --seconds")
     race = journal.results.get(("race",), {"error": "out of time"})
     measured = {"sweeps": [{"tokens": n, **result} for n, result in sweeps.items()], "race": race}
-    saved = store.save_tuning(layer, device, tuning_of(sweeps), measured)
+    beats_default = "speed" in race and all(span["ours"] for span in race["speed"])
+    saved = store.save_tuning(layer, device, tuning_of(sweeps), measured, beats_default)
     print(_summary(sweeps, race, len(counts)), f"Saved {saved}", sep="\n")
     return {"file": str(saved), "seconds": time.time() - start}
 

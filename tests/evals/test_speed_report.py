@@ -10,8 +10,8 @@ CELL = ("cell", "layer", "fp8_block", "made-up", "uniform")
 FIGURES = {
     ("ceiling", "bytes_per_us"): {"rate": 1.0},
     (*CELL, 1, "floor"): {"bytes": 9, "operations": 0},
-    (*CELL, 1, "ours"): {"us": 40.0, "workspace_bytes": 2**20},
-    (*CELL, 1, "monomoe"): {"us": 20.0},
+    (*CELL, 1, "ours"): {"us": 40.0, "workspace_bytes": 2**20, "row_error": 0.002},
+    (*CELL, 1, "monomoe"): {"us": 20.0, "row_error": 0.03},
     (*CELL, 1, "deepgemm"): {"error": "RuntimeError: no nvcc"},
     (*CELL, 64, "ours"): {"error": "KernelMismatch: off"},
     ("sweep", "fp8_block", "made-up", 1): {"rule_us": 12.0, "tuned_us": 10.0},
@@ -75,6 +75,7 @@ def test_cpu_figures_go_only_to_their_own_section(report, tmp_path):
     page.write_text("<!-- results -->\n<!-- /results -->\n<!-- mine -->\n<!-- /mine -->\n")
     tables.update_docs(page, on_cpu, "mine")
     assert page.read_text().startswith("<!-- results -->\n<!-- /results -->\n<!-- mine -->\n**CPU")
+    assert "| 0.04 (0.2%) | 0.02 (3.0%) |" in page.read_text()
     with pytest.raises(EvalError, match="no other section"):
         tables.update_docs(page, on_cpu, "other")
 

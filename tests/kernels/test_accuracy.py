@@ -97,15 +97,7 @@ def with_vllm(case):
         vllm_moe.invoke_fused_moe_triton_kernel(
             *(values, w, out, scale, w_scale, weights, order, owners),
             *(tensor([len(order)], torch.int32), weights is not None, repeats, config),
-            *(
-                tl.bfloat16,
-                experts.fp8_activations,
-                False,
-                False,
-                False,
-                False,
-                experts.block_shape,
-            ),
+            *(tl.bfloat16, experts.fp8_activations, *[False] * 4, experts.block_shape),
         )
         return out
 
@@ -122,13 +114,10 @@ def test_no_more_error_than_vllm(weight_format, tokens):
     exact = in_float64(case)
     theirs = (with_vllm(case) - exact).norm() / exact.norm()
     ours = fused_experts(case.x, case.weights, case.ids, case.experts)
-    assert theirs < (
-        0.06 if case.experts.fp8_activations else 0.01
-    )  # the oracle was called rightly
+    in_fp8 = case.experts.fp8_activations
+    assert theirs < (0.06 if in_fp8 else 0.01)  # the oracle was called rightly
     # In FP8 both are all but wholly quantization noise: two draws that agree to about 1%.
-    assert (ours - exact).norm() / exact.norm() <= theirs * (
-        1.02 if case.experts.fp8_activations else 1
-    )
+    assert (ours - exact).norm() / exact.norm() <= theirs * (1.02 if in_fp8 else 1)
 
 
 @both_paths

@@ -9,7 +9,7 @@ import pytest
 import vllm
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
-from moe_plugin.adapter.layers import formats
+from moe_plugin.adapter.layers import readers
 
 PAGE = Path(__file__).parents[2] / "docs" / "quantization.md"
 CLASS = re.compile(r"^\s*class (\w+)\(([^)]*)\):", re.MULTILINE)
@@ -62,9 +62,4 @@ def test_every_subclass(heading, base):
 
 
 def test_the_methods_that_we_compute_exist():
-    ours = {
-        *formats.FP8_CHECKPOINT_METHODS,
-        *formats.FP8_ONLINE_METHODS,
-        formats.UNQUANTIZED_METHOD,
-    }
-    assert ours <= descendants("FusedMoEMethodBase")
+    assert readers.READERS.keys() <= descendants("FusedMoEMethodBase")

@@ -71,6 +71,14 @@ def test_a_layer_is_tuned_and_raced_against_vllms_own_experts(layer, capfd):
     assert all(words in printed for words in ("Tuning gains", "× vLLM", f"Saved {saved['file']}"))
 
 
+def test_int4_is_raced_against_vllms_conversion_of_the_same_weights(layer):
+    """The race first compares the two outputs, so a wrong packing would leave no times."""
+    layer = layer.labelled("int4_g32_zp")
+    saved = tuner.tune(layer, CPU, command.vllms_layer, seconds=3600, counts=[3])
+    (span,) = json.loads(Path(saved["file"]).read_text())["measured"]["race"]["speed"]
+    assert store.lookup_tuning(layer, CPU).beats_default == span["ours"]
+
+
 def test_nothing_is_saved_if_nothing_was_timed(layer, tmp_path):
     with pytest.raises(tuner.TuneError, match="raise --seconds"):
         tuner.tune(layer, CPU, command.vllms_layer, seconds=0)

@@ -61,8 +61,8 @@ def plan_experts(
     )
     scratch = totals + cdiv(4 * tokens * down_rows, LINE) * LINE
     in_place = not kernel.decodes and hidden % kernel.unit == 0  # x is a packed row already
-    numbers = (experts.swiglu_limit or math.inf, experts.swiglu_alpha, experts.swiglu_beta)
-    numbers += (experts.gate_cap or math.inf, experts.up_cap or math.inf)
+    numbers = [experts.swiglu_limit or math.inf, experts.swiglu_alpha, experts.swiglu_beta]
+    numbers += [experts.gate_cap or math.inf, experts.up_cap or math.inf]
     fields = (
         *product.matrix_fields(
             "w13", format, experts.weights("w13"), kernel.group, experts.w13_bias

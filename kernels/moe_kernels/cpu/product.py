@@ -32,10 +32,7 @@ ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
 STREAMING_ROWS = 4
 MOST_FEW, PASSES = 6, 1
 MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
-ITEM_ROWS = (
-    512,
-    8192,
-)  # the least and the most that `MOST_SUMS` may limit an item to
+ITEM_ROWS = (512, 8192)  # the least and the most that `MOST_SUMS` may limit an item to
 _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 
 # Strides are in bytes. `Grid` describes the scales that change along a row. The outer scales are
@@ -59,7 +56,7 @@ class Work(NamedTuple):
 
     expert: int
     first: int  # row
-    count: int
+    rows: int
     inputs: int  # the address of an array with the address of each token's packed row
     tokens: int
     sums: int  # float32 [tokens, rows]
@@ -96,10 +93,13 @@ def matrix_fields(
     zeros, tables = weights.zero_point, 0
     if isinstance(format, four_bit.FourBit) and scales and format.uses_tables(scales.grid.dtype):
         tables = four_bit.tables(format, scales.grid.dtype).data_ptr()  # they are kept for good
+    data: tuple[Field, ...] = (At(name), *_strides(values)[:2], rows, columns, group)
     return (
-        *(At(name), *_strides(values)[:2], rows, columns, group, *grid),
+        *data,
+        *grid,
         *((0, 0, 0) if zeros is None else (At(f"{name}_zero_point"), *_strides(zeros)[:2])),
-        *(tables, *outer),
+        tables,
+        *outer,
         *((0, 0) if bias is None else (At(f"{name}_bias"), TYPE_CODES[bias.dtype])),
     )
 
@@ -155,9 +155,9 @@ def add_bias(matrix: Any, work: Work, spare: int) -> None:
     if matrix.bias:
         size = 4 if matrix.bias_type == _FP32 else 2
         source = matrix.bias + (work.expert * matrix.rows + work.first) * size
-        read_row(source, matrix.bias_type, spare, work.count)
+        read_row(source, matrix.bias_type, spare, work.rows)
         for token in range(work.tokens):
-            add_row(spare, float32(1), work.sums + token * work.sums_stride, work.count)
+            add_row(spare, float32(1), work.sums + token * work.sums_stride, work.rows)
 
 
 _FP32 = TYPE_CODES[torch.float32]
@@ -167,9 +167,9 @@ _FP32 = TYPE_CODES[torch.float32]
 def _apply_outer_scales(matrix: Any, work: Work) -> None:
     scales, height = matrix.outer + work.expert * matrix.outer_expert_stride, matrix.outer_height
     for token in range(work.tokens):
-        sums, stop = work.sums + token * work.sums_stride, work.first + work.count
+        sums, stop = work.sums + token * work.sums_stride, work.first + work.rows
         if height == 1:
-            multiply_rows(scales + 4 * work.first, sums, work.count)
+            multiply_rows(scales + 4 * work.first, sums, work.rows)
             continue
         for block in range(work.first // height, -(-stop // height)):
             first, last = max(block * height, work.first), min(block * height + height, stop)
@@ -232,9 +232,9 @@ def product_for(kernel: Kernel) -> Product:
     def stream(matrix: Any, work: Work, span: int) -> None:
         """Few tokens wait for memory, which is fastest when each row walks through a long run."""
         grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
-        spacing = -(-work.count // STREAMING_ROWS)
+        spacing = -(-work.rows // STREAMING_ROWS)
         weights = address_of_row(matrix, work.expert, work.first)
-        last_run, share = work.count - spacing, even_share(work.tokens, FEW)
+        last_run, share = work.rows - spacing, even_share(work.tokens, FEW)
         for row in range(spacing):
             if row == spacing - 1:  # start the runs that follow
                 for run in range(STREAMING_ROWS):
@@ -278,8 +278,8 @@ def product_for(kernel: Kernel) -> Product:
         gap, share = row_stride if together > 1 else 0, -(-row_bytes // sharing)
         turn_bytes = -(-TURN_BYTES // sharing)
         row = 0
-        while row < work.count:
-            rows = min(ROWS, work.count - row)
+        while row < work.rows:
+            rows = min(ROWS, work.rows - row)
             if SCALED:  # a tile's rows share their scales
                 number = work.first + row
                 number += matrix.up_shift if number >= matrix.up_row else 0
@@ -294,8 +294,8 @@ def product_for(kernel: Kernel) -> Product:
                     decode_row(source + i * stride, number, column, width, target, spare, grid)
                 source, stride = work.panel, PANEL_STRIDE
             later = weights + (row + lead) * row_stride
-            if row + lead >= work.count:
-                later = following + (row + lead - work.count) * row_stride
+            if row + lead >= work.rows:
+                later = following + (row + lead - work.rows) * row_stride
             ahead_row, part = 0, 0
             for token in range(0, work.tokens, TOKENS):
                 tile = Tile(

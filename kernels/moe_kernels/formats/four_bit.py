@@ -124,17 +124,14 @@ class FourBit(Format):
 
     def _table(self, vectors: "Vectors", row: "Row") -> Any:
         """The 16 bf16 weights that the first group's codes stand for, and then the last's."""
-        builder, stored = (
-            vectors.builder,
-            vectors.integers(8 * vectors.kernel.scale_dtype.itemsize, 1),
-        )
-        ends = []
-        for address in self._scale_addresses(vectors, row):
-            index = builder.zext(vectors.load(address, stored.element), row.tables.type)
-            ends.append(
-                vectors.load(vectors.offset(row.tables, index, 32), vectors.integers(16, 16))
-            )
-        return vectors.pick(*ends, range(32))
+        stored = vectors.integers(8 * vectors.kernel.scale_dtype.itemsize, 1).element
+
+        def half(address: Any) -> Any:
+            index = vectors.builder.zext(vectors.load(address, stored), row.tables.type)
+            return vectors.load(vectors.offset(row.tables, index, 32), vectors.integers(16, 16))
+
+        first, last = map(half, self._scale_addresses(vectors, row))
+        return vectors.pick(first, last, range(32))
 
     def _look_up(self, vectors: "Vectors", table: Any, address: Any) -> Any:
         """Each quarter of a vector gets all eight words, and shifts another code to the bottom.
@@ -162,8 +159,8 @@ class FourBit(Format):
     def _compute(self, vectors: "Vectors", row: "Row", address: Any) -> list[Any]:
         """One step as float32 operands, on any CPU."""
         builder, stored = vectors.builder, vectors.load(address, vectors.integers(8, 16))
-        ends = (self._scale(vectors, at) for at in self._scale_addresses(vectors, row))
-        scale, operands = vectors.pick(*ends, [0] * 8 + [1] * 8), []
+        first, last = (self._scale(vectors, at) for at in self._scale_addresses(vectors, row))
+        scale, operands = vectors.pick(first, last, [0] * 8 + [1] * 8), []
         for shift in (0, 4):
             codes = builder.lshr(stored, vectors.all(stored, shift))
             levels = self._levels(vectors, row, builder.and_(codes, vectors.all(codes, 15)))

@@ -77,6 +77,8 @@ def sort_pairs(
     }
     tables = Tables.new(x, pairs, experts.num_local, heights)
     first = first_launch(x, x_scale, choices, experts, WARPS)
+    # With 64 registers two programs fit a multiprocessor, but the largest routers need more.
+    registers = 128 if choices.router.rows * choices.router.lanes >= 512 else 64
     launch(
         prepare_kernel,
         (chunks + first.quantizers,),
@@ -84,8 +86,7 @@ def sort_pairs(
         **first.arguments,
         **counted,
         chunk=chunk,
-        # With 64 registers two programs fit a multiprocessor, but the largest routers need more.
-        maxnreg=128 if choices.router.rows * choices.router.lanes >= 512 else 64,
+        maxnreg=registers if first.quantizers or choices.logits is not None else None,
     )
     launch(
         sort_kernel,

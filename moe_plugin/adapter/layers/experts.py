@@ -96,9 +96,8 @@ class Beside:
         if tokens and profiling and not (self.batched or settings.cpu_host()):
             if x_scale is not None and x_scale.numel() > 1:
                 x_scale = x_scale[:tokens]
-            rows = (tensor[:tokens] for tensor in (x, weights, ids))
-            options = {"x_scale": x_scale, "out_dtype": self.moe.in_dtype}
-            moe_kernels.fused_experts(*rows, self.experts, **options)
+            rows, dtype = (x[:tokens], weights[:tokens], ids[:tokens]), self.moe.in_dtype
+            moe_kernels.fused_experts(*rows, self.experts, x_scale=x_scale, out_dtype=dtype)
 
     def _apply(self, **call: Any) -> Any:
         """Stands for vLLM's experts between its dispatch and its combine."""
@@ -151,20 +150,3 @@ def _left_alone(layer: Any, vllm_config: Any) -> str | None:
         or (parallel.use_all2all_kernels and backend not in ALL2ALL_BACKENDS),
     }
     return next((f"our kernels lack {name}" for name, present in used.items() if present), None)
-
-
-def library_experts(kernel: Any, w13: Tensor, w2: Tensor, **fields: Any) -> Experts:
-    """Describe to the library the weights of a vLLM experts kernel, read in the plain layout."""
-    block = kernel.block_shape
-    return Experts(
-        w13,
-        w2,
-        w13_scale=kernel.w1_scale,
-        w2_scale=kernel.w2_scale,
-        block_shape=tuple(block) if block else None,
-        a13_scale=kernel.a1_scale,
-        a2_scale=kernel.a2_scale,
-        activation=kernel.moe_config.activation.value,
-        swiglu_limit=kernel.activation_config.clamp_limit or None,
-        **fields,
-    )

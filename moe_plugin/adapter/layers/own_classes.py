@@ -13,7 +13,7 @@ def adopt(layer: Any) -> None:
 
     vLLM's seam for a layer needs its class, and importing these models would slow every start.
     """
-    kind = type(layer)
+    kind: Any = type(layer)
     if kind.__name__ in ONLY_LOAD_DIFFERENTLY and not isinstance(layer, PluginRoutedExperts):
         layer.__class__ = _with_ours(kind)
 

@@ -1,5 +1,6 @@
 """The layer that holds the weights: it runs our experts, and checks FP8 scales as they load."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ import moe_kernels
 from moe_kernels.formats.e4m3 import read_scale
 from moe_kernels.fp8 import cdiv
 from moe_plugin.adapter import seams
-from moe_plugin.adapter.layers import formats, splits
+from moe_plugin.adapter.layers import formats, int4_layout, splits
 from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.patching import patched
 
@@ -48,6 +49,10 @@ class PluginRoutedExperts(RoutedExperts):
         method = super()._get_quant_method(prefix, quant_config, moe_config)
         if formats.reads_fp8_checkpoint(method):
             splits.refine_blocks(method, moe_config)
+        if int4_layout.needs_rows(method, moe_config):
+            # vLLM raises if that back end lacks something that the layer needs.
+            with patched(moe_config, moe_backend="triton"), suppress(ValueError):
+                return super()._get_quant_method(prefix, quant_config, moe_config)
         return method
 
     def weight_loader(

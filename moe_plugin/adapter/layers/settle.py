@@ -92,6 +92,7 @@ def outcome_of(runner: Any) -> Outcome | None:
 def _stage(runner: Any, vllm_config: Any) -> tuple[Stage, str | None]:
     """The runner's stage, and why our experts are not on it if they are not."""
     layer, beside = runner.routed_experts, None
+    refusal: str | None
     if settings.mode() == "audit":
         refusal = "MOE_PLUGIN_MODE=audit"
     elif not isinstance(layer, PluginRoutedExperts):

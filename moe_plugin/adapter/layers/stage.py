@@ -162,8 +162,8 @@ class Stage:
         course = contest.Course(
             self.layer,
             self.device,
-            experts=self.beside and heats(Stage._experts_calls),
-            routing=self.router and heats(Stage._routing_calls),
+            experts=heats(Stage._experts_calls) if self.beside else None,
+            routing=heats(Stage._routing_calls) if self.router else None,
             includes_routing=self.fused,
             max_tokens=self.max_tokens,
             graph_tokens=self.graph_tokens,

@@ -38,9 +38,6 @@ def add_parser(commands: Any) -> None:
     add_layer_arguments(parser)
     parser.add_argument("--hf-overrides", default="{}", metavar="JSON", help="as for vllm serve")
     parser.add_argument("--json", action="store_true", help="print JSON and not a table")
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="fetch and run the model's own code"
-    )
     parser.add_argument("--verbose", action="store_true", help="show vLLM's log and tracebacks")
     parser.set_defaults(run=run)
 

@@ -1,7 +1,8 @@
 """Reading the weights that vLLM has laid out for its own experts, with no copy.
 
 Each module here reads the tensors of some quantization methods. It has `METHODS`, the names of
-their classes, and `read(layer, kernel)`, which gives the fields of `Experts` that hold weights.
+their classes; `format_of(method)`, the library's name for the format that one of them will load,
+if it has one; and `read(layer, kernel)`, which gives the fields of `Experts` that hold weights.
 """
 
 from typing import Any
@@ -12,12 +13,17 @@ from moe_kernels import Experts, checks
 from moe_plugin.adapter.layers.readers import activations, fp8, int4, mxfp4, nvfp4, unquantized
 from moe_plugin.adapter.layers.readers.layouts import Unreadable
 
-__all__ = ["Unreadable", "read"]
+__all__ = ["Unreadable", "format_of", "read"]
 
 # By exact class: a subclass may lay its weights out differently.
 READERS = {
     method: reader for reader in (fp8, int4, mxfp4, nvfp4, unquantized) for method in reader.METHODS
 }
+
+
+def format_of(method: Any) -> str | None:
+    reader = READERS.get(type(method).__name__)
+    return reader.format_of(method) if reader else None
 
 
 def read(layer: Any, weights_on_input: bool = False) -> Experts:

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from moe_kernels.formats.e4m3 import BLOCK_WIDTHS
+from moe_kernels.formats.e4m3 import BLOCK_WIDTHS, E4m3
 from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import formats
 from moe_plugin.adapter.layers.readers.layouts import Unreadable, row_order
@@ -14,6 +14,12 @@ from moe_plugin.adapter.layers.readers.layouts import Unreadable, row_order
 seams.need(FusedMoEExperts, "w1_scale", "w2_scale")
 
 METHODS = formats.FP8_CHECKPOINT_METHODS + formats.FP8_ONLINE_METHODS
+
+
+def format_of(method: Any) -> str | None:
+    if block := formats.block_shape(method):
+        return E4m3(block).name if block[1] in BLOCK_WIDTHS else None
+    return formats.weight_format(method)
 
 
 def read(layer: Any, kernel: Any) -> dict[str, Any]:

@@ -10,12 +10,18 @@ from moe_plugin.adapter.layers.readers.layouts import Unreadable, packed
 
 seams.need(FusedMoEExperts, "w1_zp", "w2_zp")
 
-METHODS = (
-    "CompressedTensorsWNA16MoEMethod",
-    "AutoGPTQMoEMethod",
-    "AutoAWQMoEMethod",
-    "MoeWNA16Method",
-)
+COMPRESSED_TENSORS = "CompressedTensorsWNA16MoEMethod"
+METHODS = (COMPRESSED_TENSORS, "AutoGPTQMoEMethod", "AutoAWQMoEMethod", "MoeWNA16Method")
+
+
+def format_of(method: Any) -> str | None:
+    if type(method).__name__ == COMPRESSED_TENSORS:
+        bits, group, zero_points = method.num_bits, method.group_size, not method.symmetric
+    else:  # each of the three configs has its own word for zero points
+        config = vars(method.quant_config)
+        bits, group = config["weight_bits"], config["group_size"]
+        zero_points = config.get("zero_point", config.get("has_zp", not config.get("is_sym")))
+    return Int4(group, zero_points).name if bits == 4 and group in GROUP_SIZES else None
 
 
 def read(layer: Any, kernel: Any) -> dict[str, Any]:

@@ -12,5 +12,9 @@ METHODS = (
 )
 
 
+def format_of(method: Any) -> str:
+    return "mxfp4"
+
+
 def read(layer: Any, kernel: Any) -> dict[str, Any]:
     return packed(layer, kernel, on_the_host="CPUExpertsMxfp4") | {"weight_format": "mxfp4"}

@@ -12,6 +12,10 @@ seams.need(FusedMoEExperts, "g1_alphas", "g2_alphas")
 METHODS = ("ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod")
 
 
+def format_of(method: Any) -> str:
+    return "nvfp4"
+
+
 def read(layer: Any, kernel: Any) -> dict[str, Any]:
     return packed(layer, kernel, on_the_host="CPUExpertsNvfp4") | {
         "weight_format": "nvfp4",

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+from moe_kernels.formats.plain import Plain
 from moe_plugin.adapter.layers import formats
 from moe_plugin.adapter.layers.readers.layouts import row_order
 
 METHODS = (formats.UNQUANTIZED_METHOD,)
+
+
+def format_of(method: Any) -> str:
+    return Plain(method.moe.in_dtype).name
 
 
 def read(layer: Any, kernel: Any) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from vllm.utils import deep_gemm, flashinfer
 from vllm.v1.worker import workspace
 
 from moe_kernels import Experts, fp8
+from moe_kernels.formats.int4 import Int4
+from moe_plugin.adapter.rivals import int4
 from moe_plugin.race.contest import LARGEST_TIMED
 from moe_plugin.race.journal import Result, Unavailable
 from moe_plugin.race.workload import Batch, Case, Workload, cloned
@@ -58,6 +60,9 @@ class VllmLayer:
     def __init__(self, workload: Workload, backend: str, e8m0: bool | None = None) -> None:
         self.workload, self.e8m0 = workload, e8m0
         self.router = router_for(workload)
+        layer = workload.layer
+        if layer.expert_biases or layer.interleaved or not layer.gated:
+            raise Unavailable("vLLM is timed only on gated experts with no biases")
         self.config = self._config(backend)
         with _scales(e8m0):
             if e8m0 and not deep_gemm.is_deep_gemm_e8m0_used():
@@ -153,6 +158,11 @@ class VllmLayer:
         return self.workload.layer.format == "fp8_channel"
 
     def _select(self, experts: Experts) -> tuple[Any, Any]:
+        if isinstance(experts.format, Int4):
+            method = int4.method_for(experts.format, self.config)
+            return method.wna16_backend, method.experts_cls
+        if experts.weight_format:
+            raise Unavailable(f"vLLM is not timed in {experts.weight_format}")
         if not experts.fp8_activations:
             return float_oracle.select_unquantized_moe_backend(self.config)
         if experts.block_shape:
@@ -171,6 +181,8 @@ class VllmLayer:
 
     def _build(self, experts: Experts) -> tuple[Any, torch.Tensor, torch.Tensor]:
         backend, config = self.backend, self.config
+        if experts.weight_format:
+            return int4.build(experts, config)
         if backend.name != "TRITON":  # the others repack or requantize, some in place
             experts = cloned(experts)
         if not experts.fp8_activations:

@@ -6,10 +6,11 @@ from functools import partial
 
 from triton.runtime.errors import OutOfResources
 from vllm.model_executor.layers import fused_moe as package
-from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, get_moe_configs
+from vllm.model_executor.layers.fused_moe.fused_moe import get_moe_configs
 
 from moe_kernels import reference
-from moe_plugin.adapter.vllm_layer import VllmLayer
+from moe_plugin.adapter.rivals.layer import VllmLayer
+from moe_plugin.adapter.rivals.triton_launches import default_tiles
 from moe_plugin.patching import patched
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result, Unavailable
@@ -25,8 +26,7 @@ class TunedTriton(VllmLayer):
         experts = workload.copies[0]
         if experts.block_shape is None:
             raise Unavailable("its tiles are searched for block FP8 only")
-        self.block = list(experts.block_shape)
-        if get_moe_configs(experts.num_local, experts.intermediate, DTYPE, *self.block):
+        if get_moe_configs(experts.num_local, experts.intermediate, DTYPE, *experts.block_shape):
             raise Unavailable("vLLM ships tiles for this layer, and vllm-triton uses them")
         self.best: dict[int, Tiles] = {}
 
@@ -39,9 +39,7 @@ class TunedTriton(VllmLayer):
 
     def _search(self, case: Case) -> Tiles:
         """From vLLM's default: first the size of a tile, then its pipeline and order."""
-        problem, count = self.workload.layer, self.workload.layer.num_held
-        sizes = (count, problem.intermediate, problem.hidden, problem.top_k)
-        default = get_default_config(case.tokens, *sizes, DTYPE, self.block)
+        default = default_tiles(self.workload.copies[0], self.workload.layer.top_k, case.tokens)
         usual = default["BLOCK_SIZE_M"]
         shapes = [
             {"BLOCK_SIZE_M": m, "BLOCK_SIZE_N": n, "num_warps": 8 if m * n >= 128 * 128 else 4}

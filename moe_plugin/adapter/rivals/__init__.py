@@ -1,0 +1,1 @@
+"""Stock vLLM's kernels on random weights, for the tuner and the benchmarks to set ours against."""

@@ -1,0 +1,69 @@
+"""Every way of loading a model ends in the audit, against the best reference that there is."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from vllm.model_executor.model_loader import get_model, get_model_loader
+from vllm.model_executor.model_loader.tensorizer import TensorizerConfig, serialize_vllm_model
+
+from moe_plugin.adapter import offline
+from moe_plugin.adapter.blocks.trigger import Refusal
+from tests.support import own_code
+from tests.support.checkpoints import edit_config, edit_weights, make_checkpoint
+from tests.support.toy import load_model, reports, sites_of
+
+ONE = {"num_hidden_layers": 1}
+
+
+def test_a_tensorized_model(tmp_path):
+    folder = make_checkpoint(tmp_path, "deepseek_v3", **ONE)
+    (site,) = load_model(folder)
+    stored = {"tensorizer_uri": str(tmp_path / "model.tensors")}
+
+    def save_and_load():
+        with offline.as_rank(site.vllm_config):
+            model_config = site.vllm_config.model_config
+            serialize_vllm_model(site.owners[-1], TensorizerConfig(**stored), model_config)
+        options = {"load_format": "tensorizer", "model_loader_extra_config": dict(stored)}
+        return reports(load_model(folder, **options))
+
+    (report,) = save_and_load()
+    assert (report["verdict"], report["measured_factor"]) == ("ok", pytest.approx(2.5, rel=0.01))
+    assert "the loaded weights" in report["compared_with"]
+    site.block.gate.e_score_correction_bias.data[3] = float("nan")
+    with pytest.raises(Refusal, match="e_score_correction_bias are not finite"):
+        save_and_load()
+
+
+def test_a_reload_from_files_is_compared_with_those_files(tmp_path):
+    config = offline.configure(make_checkpoint(tmp_path, "deepseek_v3", **ONE))
+    with offline.as_rank(config):
+        model, loader = get_model(vllm_config=config), get_model_loader(config.load_config)
+        edit_weights(tmp_path, lambda _, tensor: tensor.flip(0))
+        loader.reload_model(config, config.model_config, model)
+        (report,) = reports(sites_of(model, config))
+        assert report["verdict"] == "ok"
+        assert report["compared_with"].endswith("from the checkpoint")
+
+        edit_weights(tmp_path, lambda name, tensor: None if ".13.up_proj" in name else tensor)
+        with pytest.raises(SystemExit, match=r"lacks \S+experts.13.up_proj"):
+            loader.reload_model(config, config.model_config, model)
+
+
+@pytest.mark.parametrize(("scoring", "verdict"), [("sigmoid", "ok"), (None, "repaired")])
+def test_a_models_own_code_is_the_reference_if_it_is_trusted(tmp_path, scoring, verdict):
+    make_checkpoint(tmp_path, "glm4_moe", n_group=1, topk_group=1, **ONE)
+    shutil.copy(Path(own_code.__file__), tmp_path)
+    edit_config(
+        tmp_path,
+        model_type="own",
+        architectures=["DeepseekForCausalLM"],
+        auto_map={"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"},
+        topk_method="noaux_tc",
+        **{"scoring_func": scoring} if scoring else {},
+    )
+    (report,) = reports(load_model(tmp_path, trust_remote_code=True))
+    assert report["verdict"] == verdict, report
+    assert report["compared_with"].startswith("the model's own OwnBlock and the checkpoint's")
+    assert report["compared_with"].endswith("from the checkpoint")
