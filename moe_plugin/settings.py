@@ -47,6 +47,7 @@ def enter_cpu_host() -> None:
     """Set what the CPU host needs, for this process and its workers, before Triton is imported."""
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     set_defaults({"VLLM_CPU_OMP_THREADS_BIND": "nobind"})
+    set_defaults({"THP_MEM_ALLOC_ENABLE": "1"})  # torch then puts the weights on huge pages
     # Long enough to span the Python between two products. Longer spins crawl on a busy machine.
     if "OMP_WAIT_POLICY" not in os.environ:
         set_defaults({"GOMP_SPINCOUNT": "30000"})

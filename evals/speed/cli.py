@@ -183,12 +183,13 @@ def chosen_jobs(arguments: argparse.Namespace, native: bool = False) -> list[sui
     named = [suite.named_layer(text) for text in arguments.shapes]
     if not named and not arguments.models:
         named = [suite.named_layer(name) for name in (suite.CPU_SHAPES if native else SHAPES)]
-    jobs = []
-    for index, name in enumerate(arguments.formats or [None]):
-        described = [in_format(layer, name) for layer in named]
-        described += [model_layer(model, arguments, name) for model in arguments.models]
-        jobs += [suite.Job(layer, ops=["layer"] if index else suite.OPS) for layer in described]
-    return jobs
+    labels = arguments.formats or [None]
+    named += [model_layer(model, arguments, labels[0]) for model in arguments.models]
+    return [
+        suite.Job(in_format(layer, label), ops=["layer"] if index else suite.OPS)
+        for index, label in enumerate(labels)
+        for layer in named
+    ]
 
 
 def inspect(arguments: argparse.Namespace) -> int:

@@ -69,7 +69,8 @@ def _ktransformers(experts: Experts, top_k: int) -> Layer:
     format, scales = experts.format, [experts.w13_scale, experts.w2_scale]
     if format.name == "mxfp4":
         scales = [fp8.unpack_ue8m0(scale).bfloat16() for scale in scales if scale is not None]
-    for kind, (first, second) in {"projs": [experts.w13, experts.w2], "scales": scales}.items():
+    stored: dict[str, list[Any]] = {"projs": [experts.w13, experts.w2], "scales": scales}
+    for kind, (first, second) in stored.items():
         parts: list[Any] = [None] * 3 if first is None else [*first.chunk(2, 1), second]
         for name, part in zip(("gate", "up", "down"), parts, strict=True):
             addresses = [0] * count if part is None else [one.data_ptr() for one in part]
@@ -104,9 +105,7 @@ def _zentorch(experts: Experts, top_k: int) -> Layer:
     w13, w2 = experts.w13.clone(), experts.w2.clone()  # it repacks them in place
     stored = (scale for scale in (experts.w13_scale, experts.w2_scale) if scale is not None)
     scales = [scale.mT.contiguous() for scale in stored]
-    if experts.weight_format == "mxfp4":
-        scales = [scale.view(torch.float8_e8m0fnu) for scale in scales]
-    elif experts.weight_format:
+    if experts.weight_format:
         repack = torch.ops.zentorch.zentorch_woq_repack_weight
         w13, w2 = (
             torch.stack([repack(four_bit.unpack(one).view(torch.int8) - 8) for one in packed])
@@ -140,6 +139,6 @@ def _transformers(experts: Experts, top_k: int) -> Layer:
 
 PEERS = {
     "ktransformers": _peer(_ktransformers, *KTRANSFORMERS_CLASSES),
-    "zentorch": _peer(_zentorch, "bf16", "int4_g32", "int4_g64", "int4_g128", "mxfp4"),
+    "zentorch": _peer(_zentorch, "bf16", "int4_g32", "int4_g64", "int4_g128"),
     "transformers": _peer(_transformers, "bf16", "fp16"),
 }

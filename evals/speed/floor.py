@@ -70,7 +70,7 @@ def _matrix_rate(dtype: torch.dtype, device: torch.device, native: bool) -> floa
 
 def _microseconds(call: timing.Call, device: torch.device, native: bool) -> float:
     if native:
-        return timing.time_eagerly([call])[0]
+        return timing.time_eagerly([call], seconds=1)[0]
     return timing.time_calls([call] * 2, graph=device.type == "cuda")[0]
 
 

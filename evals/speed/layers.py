@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -48,6 +49,17 @@ def _ours(case: Case, run: Run) -> Result:
         return case.measure(run, ours=False) | {"error": f"timed, but imprecise: {mismatch}"}
 
 
+def _turns(job: Job, tokens: int) -> int:
+    """A CPU's memory is shared and its speed drifts, so there the contenders take turns."""
+    return 1 if not job.native else 9 if tokens <= 64 else 3
+
+
+def _median(turns: list[Result]) -> Result:
+    if failed := [turn for turn in turns if "us" not in turn or "error" in turn]:
+        return failed[-1]
+    return sorted(turns, key=lambda turn: turn["us"])[len(turns) // 2]
+
+
 def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal], object]) -> None:
     layer = job.layer
     peer = functools.cache(partial(peers.make, workload=workload))
@@ -66,8 +78,6 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         return workload.tuned(tuning)
 
     def contend(name: str, case: Case) -> Result:
-        if name == "floor":
-            return floor.demand(case)
         if name == GLUON:
             return _ours(case, gluon())
         if name != "ours":
@@ -84,11 +94,17 @@ def _run(job: Job, workload: Workload, journal: Journal, save: Callable[[Journal
         if op == "shared":
             case = SharedCase(workload, tokens, draw, op, job.shared_width)
         ours = ["ours", GLUON] if op != "routing" and not job.native else ["ours"]
-        for name in ("floor", *ours, *peers.applicable(op, job)):
-            key = ("cell", op, layer.label, layer.name, draw, tokens, name)
+        place, names = (op, layer.label, layer.name, draw, tokens), ours + peers.applicable(op, job)
+        journal.attempt(("cell", *place, "floor"), partial(floor.demand, case))
+        found: dict[str, list[Result]] = {name: [] for name in names}
+        for turn, name in itertools.product(range(_turns(job, tokens)), names):
             # Few tokens and many take other kernels, so a crash in one says little of the other.
             suspect = f"{name} {op} {layer.name} {layer.label} {tokens <= tiles.DECODE_TOKENS}"
-            journal.attempt(key, partial(contend, name, case), suspect)
+            if all("us" in result for result in found[name]):
+                key = ("turn", turn, *place, name)
+                found[name].append(journal.attempt(key, partial(contend, name, case), suspect))
+        for name, turns in found.items():
+            journal.attempt(("cell", *place, name), partial(_median, turns))
         if len(journal.results) > known:
             save(journal)
     for tokens in job.tokens if job.tuned else ():

@@ -82,6 +82,8 @@ def write(name: str, folder: Path, toy: bool) -> Path:
     config = COMMON | MODELS[name]
     if toy:
         config |= {key: value for key, value in TOY.items() if key in config}
+    gates = [f"model.layers.{number}.mlp.gate" for number in range(config["num_hidden_layers"])]
+    config["quantization_config"] = config["quantization_config"] | {"ignored_layers": gates}
     words = {f"w{index}": index for index in range(config["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -68,8 +68,8 @@ def standard() -> list[Job]:
 def on_cpu() -> list[Job]:
     formats = ("fp8_block", "bf16")
     layers = [KNOWN[name].labelled(format) for format in formats for name in CPU_SHAPES]
-    layers += [KNOWN["qwen3-30b-a3b"].labelled("int4_g32"), KNOWN["gpt-oss-20b"]]
-    return [Job(layer) for layer in layers]
+    layers += [KNOWN["qwen3-30b-a3b"].labelled(format) for format in ("int4_g32", "int4_g128")]
+    return [Job(layer) for layer in (*layers, KNOWN["gpt-oss-20b"])]
 
 
 def native(job: Job) -> Job:

@@ -15,8 +15,6 @@ from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.routers import routing_of
 from moe_plugin.model_config import ConfigError
 
-UNKNOWN_FORMAT = "unknown"
-
 
 def describe(plain: Path, quantized: Path | None, **options: Any) -> Layer:
     """The most common kind of layer in a model. No weights are read or allocated.
@@ -44,6 +42,11 @@ def _layer(runner: Any, quant_config: Any) -> Layer:
     if quant_config is not None:
         place = built.layer_name, built.params_dtype, moe, quant_config, built.expert_map_manager
         built = PluginRoutedExperts(*place, ckpt_up_proj_name=built.ckpt_up_proj_name)
+    if (format := readers.format_of(built.quant_method)) is None:
+        raise ConfigError(
+            f"our kernels do not compute the weights of {type(built.quant_method).__name__}; "
+            "to measure another format, name it with --format"
+        )
     activation = moe.activation.value.removesuffix("_no_mul")
     return Layer(
         moe.num_experts,
@@ -56,11 +59,12 @@ def _layer(runner: Any, quant_config: Any) -> Layer:
         ),
         biased=routing.e_score_correction_bias is not None,
         num_local=moe.num_local_experts if moe.use_ep else None,
-        format=readers.format_of(built.quant_method) or UNKNOWN_FORMAT,
+        format=format,
         # The other activations are SiLU with other constants, which take the same time.
         activation=activation if activation in ACTIVATIONS else "silu",
         swiglu_limit=moe.swiglu_limit or None,
-        static_scales=getattr(built, "w13_input_scale", None) is not None,
+        static_scales=format == "fp8_tensor"
+        and getattr(built, "w13_input_scale", None) is not None,
         expert_biases=moe.has_bias,
         gated=moe.is_act_and_mul,
     )

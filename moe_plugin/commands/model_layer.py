@@ -29,7 +29,7 @@ def model_layer(model: str, arguments: argparse.Namespace, label: str | None = N
 
 def build(model: str, arguments: argparse.Namespace, label: str | None = None) -> Layer:
     """`model_layer`, for a process that is on the CPU host already."""
-    from moe_plugin.adapter.describe import UNKNOWN_FORMAT, describe
+    from moe_plugin.adapter.describe import describe
     from moe_plugin.commands.model_folder import model_folder
 
     names = ("tensor_parallel_size", "enable_expert_parallel", "trust_remote_code")
@@ -41,12 +41,10 @@ def build(model: str, arguments: argparse.Namespace, label: str | None = None) -
     ):
         try:
             layer = describe(plain, None if label else own, **options)
+        except ConfigError:
+            raise
         except Exception as error:  # a model's code may raise anything at a config it cannot take
             raise ConfigError(f"vLLM cannot build {model}: {reason_of(error)}") from None
-    if layer.format == UNKNOWN_FORMAT:
-        raise ConfigError(
-            f"cannot tell which of our formats the experts of {model} are in; name it with --format"
-        )
     split = f"-{'ep' if whole_experts else 'tp'}{ranks}" if ranks > 1 else ""
     return in_format(replace(layer, name=model + split), label)
 

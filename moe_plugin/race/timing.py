@@ -17,7 +17,7 @@ from moe_plugin.race.trial import DeviceLost, synchronize
 
 REPLAYS = (5, 40)  # the fewest and the most
 SAMPLE_MS = 20.0
-EAGER_ROUNDS, EAGER_SECONDS = 3, 0.5  # at least
+EAGER_ROUNDS = 3  # at least
 GRAPH_TURNS, EAGER_TURNS = 2, 4
 CLEAR_LEAD, SLOW_CALL_US = 2, 20_000
 
@@ -66,10 +66,10 @@ def time_in_turns(ours: Sequence[Call], theirs: Sequence[Call], graph: bool) -> 
     return best[0], best[1]
 
 
-def time_eagerly(calls: Sequence[Call], briefly: bool = False) -> tuple[float, Any]:
+def time_eagerly(calls: Sequence[Call], seconds: float = 0) -> tuple[float, Any]:
     """Microseconds per call in the median round of them all, and what the first call returned."""
     rounds: list[float] = []
-    deadline = time.perf_counter() + (0 if briefly else EAGER_SECONDS)
+    deadline = time.perf_counter() + seconds
     while len(rounds) < EAGER_ROUNDS or time.perf_counter() < deadline:
         microseconds, first = time_calls(calls, graph=False)
         rounds.append(microseconds)

@@ -51,7 +51,7 @@ Run = Callable[[Batch], Any]
 class Workload:
     """Nothing is allocated until it is needed. A `rehearsal` only runs things, to compile them.
 
-    On a CPU things are timed in earnest only if `native`, and otherwise run once.
+    On a CPU a measurement is one round of calls. Only if `native` has it a real size.
     """
 
     layer: Layer
@@ -150,8 +150,8 @@ class Case:
 
     @torch.inference_mode()  # as in a server
     def time(self, run: Run) -> tuple[float, Any]:
-        if self.workload.timed and not self.in_graph:
-            return timing.time_eagerly(self.calls(run), briefly=not self.workload.native)
+        if self.workload.timed and not (self.in_graph or self.workload.native):
+            return timing.time_eagerly(self.calls(run))
         return timing.time_calls(self.calls(run), self.in_graph)
 
     def check(self, result: Any, *, ours: bool) -> float:

@@ -96,8 +96,11 @@ def test_peers_that_are_missing_wrong_or_broken_cost_only_their_own_figures(tmp_
     assert not list(results.our_failures(report))
 
 
-@pytest.mark.parametrize(("factor", "timed"), [(1.1, True), (2.5, False)])
-def test_our_own_wrong_result_is_a_failure(factor, timed, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("factor", "timed", "said"),
+    [(1.1, True, "differ from the reference"), (2.5, False, "error is 1.5 of its length")],
+)
+def test_our_own_wrong_result_is_a_failure(factor, timed, said, tmp_path, monkeypatch):
     def layer(*arguments):
         return factor * moe_kernels.reference.fused_moe(*arguments)
 
@@ -106,7 +109,7 @@ def test_our_own_wrong_result_is_a_failure(factor, timed, tmp_path, monkeypatch)
     layers.measure([suite.Job(TINY, [1], ["layer"], peers=[])], CPU, id, journal)
     report = results.save(tmp_path / "speed.json", results.describe(CPU), journal)
     (failure,) = results.our_failures(report)
-    assert "differ from the reference" in failure
+    assert said in failure
     assert (report["cells"][0]["ours_us"] is not None) == timed
 
 
@@ -115,7 +118,10 @@ def test_layers_compile_side_by_side_and_those_figures_are_dropped(tmp_path, mon
     session = Session(CPU, tmp_path, tmp_path / "speed.json", processes=2)
     assert session._rehearse([suite.Job(TINY, [tokens], peers=[]) for tokens in (1, 2)])
     rehearsed = [Journal(path).results for path in tmp_path.glob("rehearsal-*")]
-    assert [sum("us" in result for result in found.values()) for found in rehearsed] == [2, 2]
+    timed = [
+        [key for key in found if key[0] == "cell" and "us" in found[key]] for found in rehearsed
+    ]
+    assert [len(cells) for cells in timed] == [2, 2]
     assert not session.journal.exists()
 
 
@@ -137,9 +143,10 @@ def test_skew_crowds_tokens_onto_fewer_experts():
 
 
 def test_shapes_and_models_are_crossed_with_formats(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 512}
+    sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 8}
     config = tmp_path / "config.json"
-    config.write_text(json.dumps({"num_local_experts": 8, "num_experts_per_tok": 2} | sizes))
+    names = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    config.write_text(json.dumps(names | sizes))
     layers = ["--shapes", "32,256,128,4,8", "--models", str(config), "-tp", "4"]
     jobs = jobs_of(*layers, "--formats", "bf16", "fp8_channel")
     assert [(job.layer.label, job.layer.num_held, job.layer.hidden) for job in jobs] == [

@@ -8,12 +8,10 @@ import torch
 
 from evals.speed import bootstrap, cpu_serving, peers, suite
 from moe_kernels import Layer, Routing
-from moe_plugin.race import timing
 from moe_plugin.race.workload import Case, Workload
 
 
-def test_transformers_is_checked_and_timed_as_a_peer(monkeypatch):
-    monkeypatch.setattr(timing, "EAGER_SECONDS", 0)
+def test_transformers_is_checked_and_timed_as_a_peer():
     job = suite.native(suite.Job(Layer(8, 128, 128, Routing(2), name="tiny").labelled("bf16")))
     assert peers.applicable("layer", job) == ["ktransformers", "zentorch", "transformers"]
     workload = Workload(job.layer, torch.device("cpu"), native=True)

@@ -403,14 +403,16 @@ def test_one_line_for_each_kind_of_layer(toy, caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     model = nn.ModuleList(
-        [toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, has_bias=True)]
+        [toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, swiglu_beta=1.0)]
     )
     for block in model:
         toy.load(block)
     ours, theirs = (record.getMessage() for record in caplog.records)
     assert "routing by moe-plugin" in ours and "experts by moe-plugin" in ours
     assert "expected 2.5, measured 2.5: ok" in ours
-    assert "experts by CPUUnquantizedExperts (our kernels lack expert biases)" in theirs
+    assert (
+        "experts by CPUUnquantizedExperts (our kernels lack silu with this swiglu_beta)" in theirs
+    )
 
 
 def test_experts_that_go_around_the_runner_are_unverified():

@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from vllm.model_executor.model_loader import get_model, get_model_loader
-from vllm.model_executor.model_loader.tensorizer import TensorizerConfig, serialize_vllm_model
+from vllm.model_executor.model_loader import get_model, get_model_loader, tensorizer
 
 from moe_plugin.adapter import offline
 from moe_plugin.adapter.blocks.trigger import Refusal
@@ -16,15 +15,16 @@ from tests.support.toy import load_model, reports, sites_of
 ONE = {"num_hidden_layers": 1}
 
 
-def test_a_tensorized_model(tmp_path):
+def test_a_tensorized_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorizer, "serialize_extra_artifacts", lambda *_, **__: 0)  # from the hub
     folder = make_checkpoint(tmp_path, "deepseek_v3", **ONE)
     (site,) = load_model(folder)
     stored = {"tensorizer_uri": str(tmp_path / "model.tensors")}
 
     def save_and_load():
         with offline.as_rank(site.vllm_config):
-            model_config = site.vllm_config.model_config
-            serialize_vllm_model(site.owners[-1], TensorizerConfig(**stored), model_config)
+            configs = tensorizer.TensorizerConfig(**stored), site.vllm_config.model_config
+            tensorizer.serialize_vllm_model(site.owners[-1], *configs)
         options = {"load_format": "tensorizer", "model_loader_extra_config": dict(stored)}
         return reports(load_model(folder, **options))
 

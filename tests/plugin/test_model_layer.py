@@ -7,7 +7,7 @@ import pytest
 
 from evals.speed import models
 from evals.speed.shapes import SHAPES
-from moe_plugin.commands.model_layer import build, model_layer
+from moe_plugin.commands.model_layer import build
 from moe_plugin.model_config import ConfigError
 from tests.support.quantized import SCHEMES
 
@@ -31,10 +31,9 @@ def read(tmp_path):
     return read
 
 
-def test_the_served_models_have_the_benchmarks_layers(tmp_path):
-    for name, describe in zip(models.MODELS, (model_layer, build), strict=True):
-        folder = models.write(name, tmp_path / name, toy=False)
-        assert describe(str(folder), split()) == SHAPES[name]
+@pytest.mark.parametrize("name", models.MODELS)
+def test_the_served_models_have_the_benchmarks_layers(name, tmp_path):
+    assert build(str(models.write(name, tmp_path, toy=False)), split()) == SHAPES[name]
 
 
 def test_each_split_gives_the_first_ranks_share(read):

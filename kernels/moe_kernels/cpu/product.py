@@ -25,12 +25,14 @@ from moe_kernels.fp8 import cdiv
 PANEL_BYTES = 2048  # of operands in each row
 WIDEST_UNIT = 128  # columns; every kernel's `unit` divides it
 AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile, at least
-NEAR = 1024  # bytes by which a streaming row's prefetch leads it
+# Bytes by which a streaming row's prefetch leads it, by the bits of a weight. Decoding spaces the
+# prefetches out, so that narrow weights need a longer lead to keep memory busy.
+LEADS = {4: 2560, 8: 2048, 16: 1280, 32: 1280}
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
 MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
 STREAMING_ROWS = 4
-MOST_FEW, PASSES = 6, 1
+STREAMING_TOKENS = 6  # in one tile, at most
 MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
 ITEM_ROWS = (512, 8192)  # the least and the most that `MOST_SUMS` may limit an item to
 _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
@@ -93,15 +95,11 @@ def matrix_fields(
     zeros, tables = weights.zero_point, 0
     if isinstance(format, four_bit.FourBit) and scales and format.uses_tables(scales.grid.dtype):
         tables = four_bit.tables(format, scales.grid.dtype).data_ptr()  # they are kept for good
-    data: tuple[Field, ...] = (At(name), *_strides(values)[:2], rows, columns, group)
-    return (
-        *data,
-        *grid,
-        *((0, 0, 0) if zeros is None else (At(f"{name}_zero_point"), *_strides(zeros)[:2])),
-        tables,
-        *outer,
-        *((0, 0) if bias is None else (At(f"{name}_bias"), TYPE_CODES[bias.dtype])),
-    )
+    fields: list[Field] = [At(name), *_strides(values)[:2], rows, columns, group, *grid]
+    fields += [0, 0, 0] if zeros is None else [At(f"{name}_zero_point"), *_strides(zeros)[:2]]
+    fields += [tables, *outer]
+    fields += [0, 0] if bias is None else [At(f"{name}_bias"), TYPE_CODES[bias.dtype]]
+    return tuple(fields)
 
 
 def _strides(tensor: Tensor) -> list[int]:
@@ -199,8 +197,8 @@ def product_for(kernel: Kernel) -> Product:
     SCALED, DECODES = kernel.scaled, kernel.decodes
     PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
     TURN_BYTES = tiles.operand_columns(kernel) * BITS // 8
-    FEW = min(ROWS * TOKENS // STREAMING_ROWS, MOST_FEW)
-    STREAMED = FEW * PASSES
+    FEW, NEAR = min(ROWS * TOKENS // STREAMING_ROWS, STREAMING_TOKENS), LEADS[BITS]
+    STREAMED = 2 * FEW if BITS < 16 else FEW  # decoding twice costs less than storing a panel
     PREFETCHES = tiles.PREFETCHES
     prefetch, decode, pack_group = (
         make(kernel) for make in (tiles.prefetcher, tiles.decoder, tiles.packer)

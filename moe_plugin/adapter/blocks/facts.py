@@ -63,7 +63,7 @@ def facts_of(runner: Any, owners: tuple[nn.Module, ...], source: Source, reloade
         monolithic=method.is_monolithic,
         own_routing=beyond_routing(runner.router),
         plain_activation=moe.activation.value in PLAIN_ACTIVATIONS
-        and not (moe.swiglu_limit or moe.has_bias),
+        and not (moe.swiglu_limit or moe.has_bias or layer.apply_router_weight_on_input),
         has_shared=shared is not None,
         stream_divisor=factor if _stream_is_divided(runner, owners) else 1.0,
         known_fault=_float16_fault(runner, owners, source) if factor != 1.0 else None,

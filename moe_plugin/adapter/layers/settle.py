@@ -81,7 +81,7 @@ def settle(runner: Any, vllm_config: Any) -> None:
         if first:
             _leave_room_for_vllm(stage, runner._outcome)
     if isinstance(layer, PluginRoutedExperts):
-        layer.beside = beside
+        layer.beside = None if runner._outcome.refusal else beside
 
 
 def outcome_of(runner: Any) -> Outcome | None:

@@ -24,7 +24,8 @@ def method_for(format: Int4, config: Any) -> Any:
 def build(experts: Experts, config: Any) -> tuple[Any, Tensor, Tensor]:
     """The kernel, and its own copies of `w13` and `w2`."""
     assert isinstance(experts.format, Int4)
-    method, layer = method_for(experts.format, config), torch.nn.Module()
+    method = method_for(experts.format, config)
+    layer: Any = torch.nn.Module()
     vars(layer).update(
         moe_config=config,
         intermediate_size_per_partition=experts.intermediate,
