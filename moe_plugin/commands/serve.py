@@ -38,6 +38,11 @@ def serve(arguments: list[str]) -> NoReturn:
     releases.check()
     command = vllm_command(arguments)
     settings.set_defaults(environment(arguments))
+    if settings.cpu_host():
+        # A forked engine shares what the server has imported, which saves a quarter of the start.
+        # It also inherits OpenMP's settings, so those are made before anything is loaded.
+        settings.enter_cpu_host()
+        settings.set_defaults({"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
     os.environ["VLLM_PLUGINS"] = plugin_list()
     os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *command])
 

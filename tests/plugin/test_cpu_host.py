@@ -1,6 +1,8 @@
 """The CPU host's native stand-ins, against the PyTorch forms that they replace."""
 
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -67,3 +69,17 @@ def test_paged_attention_reads_what_was_written(dtype):
         inputs = (t.transpose(0, 1).float() for t in (query[request][None], keys[own], values[own]))
         exact = scaled_dot_product_attention(*inputs, scale=0.3, enable_gqa=True)
         assert_rounded_once(out[request], exact[:, 0])
+
+
+def test_a_process_that_has_used_its_threads_can_fork_an_engine():
+    script = """
+import os, signal, torch
+import moe_plugin.adapter.cpu_host.platform
+torch.set_num_threads(2)
+torch.ones(2**22).sum()
+if os.fork() == 0:
+    signal.alarm(20)
+    os._exit(int(torch.ones(2**22).sum() != 2**22))
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from vllm.model_executor.model_loader import get_model, get_model_loader, tensorizer
 
 from moe_plugin.adapter import offline
@@ -17,6 +18,7 @@ ONE = {"num_hidden_layers": 1}
 
 def test_a_tensorized_model(tmp_path, monkeypatch):
     monkeypatch.setattr(tensorizer, "serialize_extra_artifacts", lambda *_, **__: 0)  # from the hub
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     folder = make_checkpoint(tmp_path, "deepseek_v3", **ONE)
     (site,) = load_model(folder)
     stored = {"tensorizer_uri": str(tmp_path / "model.tensors")}

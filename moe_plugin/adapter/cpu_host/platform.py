@@ -1,6 +1,8 @@
 """The platform class, and the defaults that the host needs."""
 
 import os
+from ctypes import CDLL
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 KV_CACHE_BYTES = 2 << 30
+OMP_PAUSE_SOFT = 1
 BLOCK_FP8_LINEAR = {"0.35": "CPUFp8BlockScaledMMKernel", "0.36": "CPUFp8BlockLinearKernel"}
 # This package's modules with an `install()`. Most import vLLM, which needs its platform first.
 STAND_INS = (
@@ -30,6 +33,8 @@ STAND_INS = (
 
 # With AMX vLLM would pick attention and linear kernels that have no stand-in here.
 torch.cpu._is_amx_tile_supported = lambda: False
+# A child would wait for ever for OpenMP threads that only its parent has, so they end first.
+os.register_at_fork(before=partial(CDLL(torch._C.__file__).omp_pause_resource_all, OMP_PAUSE_SOFT))
 
 
 class CpuHostPlatform(CpuPlatform):
