@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm import ir
 
-from moe_plugin.adapter.cpu_host import paged, pointwise
+from moe_plugin.adapter.cpu_host import paged, pointwise, prefill
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 
@@ -69,6 +69,37 @@ def test_paged_attention_reads_what_was_written(dtype):
         inputs = (t.transpose(0, 1).float() for t in (query[request][None], keys[own], values[own]))
         exact = scaled_dot_product_attention(*inputs, scale=0.3, enable_gqa=True)
         assert_rounded_once(out[request], exact[:, 0])
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("tokens", "length", "window", "sinks"),
+    [
+        (1, 1, 0, False),
+        (2, 75, 0, True),
+        (150, 150, 0, False),
+        (70, 1500, -1, False),
+        (90, 200, 8, True),
+    ],
+)
+def test_attention_over_a_prompt(dtype, tokens, length, window, sinks):
+    query, (keys, values) = (
+        normal(tokens, 6, 40, dtype=dtype),
+        normal(2, 2, length, 40, dtype=dtype),
+    )
+    sinks = normal(6, dtype=dtype) if sinks else None
+    got = prefill.attend(query, keys, values, 0.3, window, sinks)
+
+    keys, values = (t.repeat_interleave(3, 0).double() for t in (keys, values))
+    age = torch.arange(length - tokens, length)[:, None] - torch.arange(length)
+    hidden = (age < 0) | (age >= (window if window > 0 else length))
+    scores = (query.transpose(0, 1).double() @ keys.mT * 0.3).masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, tokens, 1)], 2)
+    weights = scores.softmax(2)[..., :length]
+    # The weights and the result are each rounded once.
+    allowed = max(torch.finfo(dtype).eps, 1e-5) * (weights @ values.abs())
+    assert ((got.transpose(0, 1) - weights @ values).abs() <= allowed).all()
 
 
 def test_a_process_that_has_used_its_threads_can_fork_an_engine():

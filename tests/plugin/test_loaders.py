@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from tensorizer import TensorSerializer
 from vllm.model_executor.model_loader import get_model, get_model_loader, tensorizer
 
 from moe_plugin.adapter import offline
@@ -16,25 +18,44 @@ from tests.support.toy import load_model, reports, sites_of
 ONE = {"num_hidden_layers": 1}
 
 
-def test_a_tensorized_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensorizer, "serialize_extra_artifacts", lambda *_, **__: 0)  # from the hub
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    folder = make_checkpoint(tmp_path, "deepseek_v3", **ONE)
-    (site,) = load_model(folder)
-    stored = {"tensorizer_uri": str(tmp_path / "model.tensors")}
+def load_tensorized(folder):
+    stored = {"tensorizer_uri": str(folder / "model.tensors")}
+    return reports(load_model(folder, load_format="tensorizer", model_loader_extra_config=stored))
+
+
+def test_a_checkpoint_that_was_tensorized(tmp_path):
+    tensors = load_file(make_checkpoint(tmp_path, "deepseek_v3", **ONE) / "model.safetensors")
 
     def save_and_load():
-        with offline.as_rank(site.vllm_config):
-            configs = tensorizer.TensorizerConfig(**stored), site.vllm_config.model_config
-            tensorizer.serialize_vllm_model(site.owners[-1], *configs)
-        options = {"load_format": "tensorizer", "model_loader_extra_config": dict(stored)}
-        return reports(load_model(folder, **options))
+        serializer = TensorSerializer(tmp_path / "model.tensors")
+        serializer.write_state_dict(tensors)
+        serializer.close()
+        return load_tensorized(tmp_path)
 
     (report,) = save_and_load()
     assert (report["verdict"], report["measured_factor"]) == ("ok", pytest.approx(2.5, rel=0.01))
-    assert "the loaded weights" in report["compared_with"]
-    site.block.gate.e_score_correction_bias.data[3] = float("nan")
-    with pytest.raises(Refusal, match="e_score_correction_bias are not finite"):
+    assert "DeepseekV3MoE and the loaded weights" in report["compared_with"]
+    del tensors["model.layers.0.mlp.experts.13.up_proj.weight"]
+    with pytest.raises(Refusal, match=r"gave nothing for \S+w13_weight for its local expert 13"):
+        save_and_load()
+
+
+def test_a_model_that_vllm_tensorized(tmp_path, monkeypatch):
+    """vLLM skips the step that ends a load, and so has no kernel with which to run its experts."""
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(tensorizer, "serialize_extra_artifacts", lambda *_, **__: 0)  # from the hub
+    (site,) = load_model(make_checkpoint(tmp_path, "deepseek_v3", **ONE))
+
+    def save_and_load():
+        stored = tensorizer.TensorizerConfig(str(tmp_path / "model.tensors"))
+        tensorizer.serialize_vllm_model(site.owners[-1], stored, site.vllm_config.model_config)
+        return load_tensorized(tmp_path)
+
+    (report,) = save_and_load()
+    assert report["verdict"] == "unverified"
+    assert "DeepseekV3MoE and the loaded weights; the router only" in report["compared_with"]
+    site.block.gate.weight.data[3] = torch.nan
+    with pytest.raises(Refusal, match=r"gate\.weight are not finite"):
         save_and_load()
 
 

@@ -142,7 +142,7 @@ def activate(gate_row: int, up_row: int, count: int, activation: Any) -> None:
     if kind == SILU:
         alpha, beta = float_of(activation.alpha), float_of(activation.beta)
         for i in range(count):
-            gates[i] = gates[i] / (ONE + _exp(-alpha * gates[i])) * (ups[i] + beta)
+            gates[i] = gates[i] / (ONE + exp(-alpha * gates[i])) * (ups[i] + beta)
     elif kind == GELU:
         for i in range(count):
             gates[i] = gates[i] * (0.5 + 0.5 * math.erf(gates[i] * 0.5**0.5)) * ups[i]
@@ -150,18 +150,18 @@ def activate(gate_row: int, up_row: int, count: int, activation: Any) -> None:
         for i in range(count):
             gate = gates[i]
             twice = float32(1.5957691216057308) * gate * (ONE + float32(0.044715) * gate * gate)
-            gates[i] = gate / (ONE + _exp(-twice)) * ups[i]
+            gates[i] = gate / (ONE + exp(-twice)) * ups[i]
     elif kind == RELU2:
         for i in range(count):
             gate = _clamp(gates[i], float32(0), _INFINITY)
             gates[i] = gate * gate * ups[i]
     elif kind == SWIGLU_STEP:
         for i in range(count):
-            gates[i] = _clamp(gates[i] / (ONE + _exp(-gates[i])), -_INFINITY, limit) * ups[i]
+            gates[i] = _clamp(gates[i] / (ONE + exp(-gates[i])), -_INFINITY, limit) * ups[i]
     else:
         _cap_softly(up_row, float_of(activation.up_cap), count)
         for i in range(count):
-            ups[i] /= ONE + _exp(-gates[i])
+            ups[i] /= ONE + exp(-gates[i])
         _cap_softly(gate_row, float_of(activation.gate_cap), count)
         multiply_rows(up_row, gate_row, count)
 
@@ -175,12 +175,12 @@ def _cap_softly(address: int, cap: float32, count: int) -> None:
         square = ratio * ratio
         series = float32(2 / 15) + square * (float32(-17 / 315) + square * float32(62 / 2835))
         near = values[i] * (ONE + square * (float32(-1 / 3) + square * series))
-        far = cap - (cap + cap) / (ONE + _exp(ratio + ratio))
+        far = cap - (cap + cap) / (ONE + exp(ratio + ratio))
         values[i] = near if square < float32(1 / 16) else far
 
 
 @native(fastmath={"contract"})
-def _exp(value: float32) -> float32:
+def exp(value: float32) -> float32:
     """To a few units in the last place, from e ** −87 to e ** 88. `math.exp` is not a vector."""
     value = _clamp(value, float32(-87), float32(88))
     shifted = value * float32(math.log2(math.e)) + float32(1.5 * 2**23)  # its last bits are whole

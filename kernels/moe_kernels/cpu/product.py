@@ -198,13 +198,12 @@ def product_for(kernel: Kernel) -> Product:
     PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
     TURN_BYTES = tiles.operand_columns(kernel) * BITS // 8
     FEW, NEAR = min(ROWS * TOKENS // STREAMING_ROWS, STREAMING_TOKENS), LEADS[BITS]
-    STREAMED = 2 * FEW if BITS < 16 else FEW  # decoding twice costs less than storing a panel
-    PREFETCHES = tiles.PREFETCHES
+    PREFETCHES = cdiv(ROWS, cdiv(FEW + 1, TOKENS))  # so that the fewest tiles cover a panel
     prefetch, decode, pack_group = (
         make(kernel) for make in (tiles.prefetcher, tiles.decoder, tiles.packer)
     )
     for_few = tiles.tile_product(kernel, Variant(STREAMING_ROWS, FEW, streaming=True))
-    for_many = tiles.tile_product(kernel, Variant(ROWS, TOKENS, streaming=False))
+    for_many = tiles.tile_product(kernel, Variant(ROWS, TOKENS, False, PREFETCHES))
 
     @native_for(kernel)
     def pack(values: int, scale: float32, packed: int, group: int, columns: int) -> None:
@@ -232,36 +231,32 @@ def product_for(kernel: Kernel) -> Product:
         grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
         spacing = -(-work.rows // STREAMING_ROWS)
         weights = address_of_row(matrix, work.expert, work.first)
-        last_run, share = work.rows - spacing, even_share(work.tokens, FEW)
         for row in range(spacing):
             if row == spacing - 1:  # start the runs that follow
                 for run in range(STREAMING_ROWS):
                     for line in range(0, NEAR, LINE):
                         prefetch((work.following + run * spacing * row_stride + line,), ())
-            column, token = 0, 0
-            while column < columns:
+            for column in range(0, columns, span):
                 tile = Tile(
                     weights=weights + row * row_stride + column * BITS // 8,
                     row_stride=row_stride,
                     row=work.first + row,
                     spacing=spacing,
-                    last_row=last_run,
+                    last_row=work.rows - spacing,
                     column=column,
                     width=min(span, columns - column),
                     group_columns=matrix.group,
-                    inputs=work.inputs + 8 * token,
-                    tokens=min(share, work.tokens - token),
+                    scales=int64(0),
+                    inputs=work.inputs,
+                    tokens=work.tokens,
                     input_scales=columns * OPERAND_SIZE + 4 * (column // GROUP),
-                    sums=work.sums + token * work.sums_stride + 4 * row,
+                    sums=work.sums + 4 * row,
                     sums_stride=work.sums_stride,
                     ahead=int64(NEAR),
                     ahead_stride=int64(0),
                     ahead_gap=int64(0),
                 )
                 for_few(tile, grid)
-                token += share
-                if token >= work.tokens:
-                    column, token = column + span, 0
 
     @native_for(kernel)
     def pass_panels(matrix: Any, work: Work, column: int, width: int) -> None:
@@ -277,11 +272,13 @@ def product_for(kernel: Kernel) -> Product:
         turn_bytes = -(-TURN_BYTES // sharing)
         row = 0
         while row < work.rows:
-            rows = min(ROWS, work.rows - row)
+            rows, scales = min(ROWS, work.rows - row), grid.scales
             if SCALED:  # a tile's rows share their scales
                 number = work.first + row
                 number += matrix.up_shift if number >= matrix.up_row else 0
-                rows = min(rows, matrix.scale_height - number % matrix.scale_height)
+                block, within = divmod(number, matrix.scale_height)
+                scales += block * grid.row_stride + column // GROUP * grid.group_stride
+                rows = min(rows, matrix.scale_height - within)
                 if matrix.up_shift and work.first + row < matrix.up_row:
                     rows = min(rows, matrix.up_row - work.first - row)
             source, stride = weights + row * row_stride, row_stride
@@ -305,6 +302,7 @@ def product_for(kernel: Kernel) -> Product:
                     column=column,
                     width=-(-width // UNIT) * UNIT,
                     group_columns=matrix.group,
+                    scales=scales,
                     inputs=work.inputs + 8 * token,
                     tokens=min(TOKENS, work.tokens - token),
                     input_scales=-(-columns // GROUP) * GROUP * OPERAND_SIZE
@@ -325,7 +323,7 @@ def product_for(kernel: Kernel) -> Product:
     def multiply(matrix: Any, work: Work) -> None:
         """Both ways cut a row into the same spans of columns, and so give the same bits."""
         span = even_share(-(-matrix.columns // WIDEST_UNIT), PANEL_UNITS) * WIDEST_UNIT
-        if work.tokens <= STREAMED and matrix.columns % UNIT == 0:
+        if work.tokens <= FEW and matrix.columns % UNIT == 0:
             stream(matrix, work, span)
         else:
             for column in range(0, matrix.columns, span):

@@ -17,7 +17,6 @@ from numba.extending import intrinsic
 from moe_kernels.cpu.native import LINE
 from moe_kernels.cpu.vectors import FLOAT, I32, I64, Kernel, Row, Vectors
 
-PREFETCHES = 3  # rows that a tile can prefetch, unless it is streaming
 REDUCED = 4  # rows whose sums are added across the lanes together
 UNROLLED_TOKENS = 3  # up to so many, counting instructions matters
 SCALES_AHEAD = 256  # bytes by which the prefetch of a row's scales leads them
@@ -47,7 +46,8 @@ class Tile(NamedTuple):
     last_row: Any  # counted from the first; rows of the tile that would lie past it repeat it
     column: Any  # the first
     width: Any
-    group_columns: Any  # not a constant, or LLVM would unroll the loop and run out of registers
+    group_columns: Any  # not a constant, or LLVM would unroll float32's long loop, and spill
+    scales: Any  # in FP8, the first of those that a tile of neighbouring rows shares
     inputs: Any  # an array with the address of each token's packed row
     tokens: Any
     input_scales: Any  # where a packed row's scales start
@@ -64,11 +64,13 @@ class Variant(NamedTuple):
         rows, tokens: The most that a tile has.
         streaming: The tile's rows are far apart. It decodes them itself, and prefetches each
             `ahead` bytes before it. Otherwise they are neighbours, and are operands already.
+        prefetches: The rows of a later panel that a tile which is not streaming can prefetch.
     """
 
     rows: int
     tokens: int
     streaming: bool
+    prefetches: int = 0
 
 
 def tile_product(kernel: Kernel, variant: Variant) -> Any:
@@ -198,9 +200,8 @@ def _multiply(vectors: Vectors, tile: Tile, grid: Grid, variant: Variant) -> Non
             _locate(vectors, grid, row.values, place, tile.column)
             for row, place in zip(rows, places, strict=True)
         ]
-    elif kernel.scaled:  # neighbours are in one block
-        scale = _locate(vectors, grid, None, tile.row, tile.column).scale
-        rows = [row._replace(scale=scale) for row in rows]
+    else:
+        rows = [row._replace(scale=tile.scales) for row in rows]
     packed = [vectors.load(vectors.offset(tile.inputs, i, 8), I64) for i in range(variant.tokens)]
     inputs = [vectors.offset(row, tile.column, size) for row in packed]
 
@@ -225,32 +226,44 @@ def _multiply(vectors: Vectors, tile: Tile, grid: Grid, variant: Variant) -> Non
                         total = vectors.multiply_add(left, right, total)
                     builder.store(total, of_token[row])
 
-    def add_turns(sums: list[list[Any]], start: Any, stop: Any, together: int = 1) -> None:
+    def prefetch(index: Any) -> None:
+        if variant.streaming:
+            places = [builder.add(_advance(vectors, r, index).values, tile.ahead) for r in rows]
+        else:
+            ahead = vectors.offset(tile.ahead, index, tile.ahead_stride)
+            places = [vectors.offset(ahead, i, tile.ahead_gap) for i in range(variant.prefetches)]
+        for place in places:
+            vectors.prefetch(place)
+
+    in_a_line = max(8 * LINE // (turn * kernel.format.bits), 1)  # turns, of the stored weights
+
+    def add_run(sums: list[list[Any]], number: Any, turns: int) -> None:
+        """The run of this number, unrolled: loops this short cost as much as their products."""
+        for later in range(turns):
+            add_turn(sums, index := vectors.offset(I64(later), number, turns))
+            if later % in_a_line == 0:
+                prefetch(index)
+
+    def add_runs(sums: list[list[Any]], start: Any, stop: Any, turns: int = 1) -> None:
         with cgutils.for_range(builder, stop, start) as loop:
-            first = builder.mul(loop.index, I64(together))
-            for later in range(together):
-                add_turn(sums, builder.add(first, I64(later)))
-            if variant.streaming:
-                places = [builder.add(_advance(vectors, r, first).values, tile.ahead) for r in rows]
-            else:
-                ahead = vectors.offset(tile.ahead, first, tile.ahead_stride)
-                places = [vectors.offset(ahead, line, tile.ahead_gap) for line in range(PREFETCHES)]
-            for place in places:
-                vectors.prefetch(place)
+            add_run(sums, loop.index, turns)
 
     totals = zeros()
     if not kernel.scaled:
         turns, done = _divide(vectors, tile.width, turn), I64(0)
-        in_a_line = 8 * LINE // (turn * kernel.format.bits)
-        if variant.streaming and kernel.dot and in_a_line > 1 and variant.tokens <= UNROLLED_TOKENS:
-            add_turns(totals, done, lines := _divide(vectors, turns, in_a_line), in_a_line)
+        if kernel.dot and in_a_line > 1 and variant.tokens <= UNROLLED_TOKENS:
+            add_runs(totals, done, lines := _divide(vectors, turns, in_a_line), in_a_line)
             done = builder.mul(lines, I64(in_a_line))
-        add_turns(totals, done, turns)
+        add_runs(totals, done, turns)
     else:  # a fresh sum for each group, which is then scaled and added to the total
         turns = _divide(vectors, tile.group_columns, turn)
         with cgutils.for_range(builder, _divide(vectors, tile.width, kernel.group)) as group:
-            start = builder.mul(group.index, turns)
-            add_turns(sums := zeros(), start, builder.add(start, turns))
+            sums = zeros()
+            if kernel.dot:
+                add_run(sums, group.index, kernel.group // turn)
+            else:
+                start = builder.mul(group.index, turns)
+                add_runs(sums, start, builder.add(start, turns))
             places = (vectors.offset(row.scale, group.index, grid.group_stride) for row in rows)
             of_rows = [vectors.splat(vectors.load(at, FLOAT), kernel.lanes) for at in places]
             for row, fresh, kept in zip(packed, sums, totals, strict=True):

@@ -42,7 +42,7 @@ def install() -> None:
         _wrap(loader, "load_model", _load_model)
     _wrap(BaseModelLoader, "create_model", _create_model)
     _wrap(BaseModelLoader, "reload_model", _reload_model)
-    for loader in (DefaultModelLoader, RunaiModelStreamerLoader):
+    for loader in (DefaultModelLoader, RunaiModelStreamerLoader, TensorizerLoader):
         _wrap(loader, "load_weights", _load_weights)
     _wrap(DefaultModelLoader, "_prepare_weights", _prepare_weights)
     _wrap(DefaultModelLoader, "get_all_weights", _get_all_weights)

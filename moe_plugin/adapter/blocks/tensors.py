@@ -61,6 +61,11 @@ def small_tensors(block: nn.Module, runner: Any) -> dict[str, Tensor]:
     }
     hidden = {id(t) for module in large if module is not None for t in tensors_of(module).values()}
     hidden -= routers
+    # Tensorizer gives the gate and the router each a copy of the bias that they shared.
+    bias = getattr(runner.router, "e_score_correction_bias", None)
+    for name, other in block.named_parameters():
+        if name.endswith("gate.e_score_correction_bias") and bias is not None and other is not bias:
+            hidden |= {id(bias)} if torch.equal(other.to(bias), bias) else set()
     small: dict[str, Tensor] = {}
     for name, module in block.named_modules():
         is_small = isinstance(module, LinearBase) and hidden.isdisjoint(

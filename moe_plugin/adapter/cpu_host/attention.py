@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from vllm.config import get_current_vllm_config_or_none
 
-from moe_plugin.adapter.cpu_host import paged
+from moe_plugin.adapter.cpu_host import paged, prefill
 from moe_plugin.adapter.cpu_host.stand_ins import provide
 
 
 def install() -> None:
     paged.compiled()
+    if model := getattr(get_current_vllm_config_or_none(), "model_config", None):
+        prefill.compiled(model.dtype)
     provide(
         "_C",
         get_scheduler_metadata,
@@ -61,8 +63,7 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if not causal or softcap or alibi_slopes is not None or dynamic_causal is not None:
         raise NotImplementedError("the CPU host has only causal attention, without ALiBi or caps")
-    kv_heads, page_size = key_cache.shape[1:3]
-    starts = query_starts.tolist()
+    page_size, starts = key_cache.shape[2], query_starts.tolist()
     decoding = starts == list(range(query.shape[0] + 1)) and len(starts) > 1
     if (
         decoding
@@ -80,19 +81,7 @@ def cpu_attention_with_kv_cache(
             cache.transpose(0, 1)[:, pages].flatten(1, 2)[:, :length]
             for cache in (key_cache, value_cache)
         )
-        age = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
-        visible = (age >= 0) & (age < (window if window > 0 else length))
-        # The heads that share a key head attend together, as extra rows of one query.
-        rows = query[start:end].transpose(0, 1).reshape(kv_heads, -1, query.shape[-1])
-        visible = visible.repeat(query.shape[1] // kv_heads, 1)
-        attended = scaled_dot_product_attention(
-            rows[None], keys[None], values[None], visible, scale=scale
-        )[0]
-        if sinks is not None:  # one more score in each softmax, with no value behind it
-            scores = (rows.float() @ keys.float().mT * scale).masked_fill(~visible, -torch.inf)
-            sink = sinks.repeat_interleave(end - start).view(kv_heads, -1)
-            attended = attended * (scores.logsumexp(-1) - sink).sigmoid()[..., None]
-        output[start:end] = attended.reshape(query.shape[1], end - start, -1).transpose(0, 1)
+        output[start:end] = prefill.attend(query[start:end], keys, values, scale, window, sinks)
 
 
 def mla_decode_kvcache(

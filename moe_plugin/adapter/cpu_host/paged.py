@@ -12,10 +12,21 @@ from numpy import float32, int32, int64, uint8
 from torch import Tensor
 
 from moe_kernels.cpu import threads
-from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, dot, fill_row, read_row, write_row
+from moe_kernels.cpu.arithmetic import (
+    ONE,
+    TYPE_CODES,
+    add_row,
+    dot,
+    exp,
+    fill_row,
+    read_row,
+    scale_row,
+    write_row,
+)
 from moe_kernels.cpu.native import entry_point, float_of, native, pointer, record
 
 POSITIONS_PER_THREAD = 128  # for fewer, waking a thread takes longer than it saves
+NO_SINK = float32(-math.inf)
 _CACHE = ("keys", "values", "page_stride", "head_stride", "pages", "heads", "page_size", "row")
 WRITE = threads.job_layout(*_CACHE, "key", "key_stride", "value", "value_stride", "slots", "tokens")
 ATTEND = threads.job_layout(
@@ -115,10 +126,10 @@ def _attend(address: int) -> None:
         for position in range(length):
             _read(job, job.keys, request, head, position, row)
             for i in range(sharing):
-                score = dot(row, queries + 4 * i * dim, dim) * float_of(job.scale)
+                score = dot(row, queries + 4 * i * dim, dim)
                 pointer(scores, float32)[i * length + position] = score
         for i in range(sharing):
-            _softmax(pointer(scores + 4 * i * length, float32), length)
+            softmax(scores + 4 * i * length, length, float_of(job.scale), NO_SINK)
         fill_row(totals, 0, sharing * dim)
         for position in range(length):
             _read(job, job.values, request, head, position, row)
@@ -137,16 +148,30 @@ def _read(job: Any, cache: int, request: int, head: int, position: int, row: int
     read_row(source, job.type, row, job.dim)
 
 
-@native
-def _softmax(scores: Any, count: int) -> None:
-    peak, total = float32(-math.inf), float32(0)
+@native(fastmath=False)
+def softmax(address: int, count: int, scale: float32, sink: float32) -> None:
+    """Of a row times `scale`, which is positive. `sink` takes a share of the whole too."""
+    scores, peak = pointer(address, float32), max(_largest(address, count) * scale, sink)
     for i in range(count):
-        peak = max(peak, scores[i])
+        scores[i] = exp(scores[i] * scale - peak)
+    scale_row(address, ONE / (_total(address, count) + math.exp(sink - peak)), count)
+
+
+@native(fastmath={"reassoc", "nnan", "nsz"})
+def _largest(address: int, count: int) -> float32:
+    scores = pointer(address, float32)
+    peak = float32(-3e38)
     for i in range(count):
-        scores[i] = math.exp(scores[i] - peak)
-        total += scores[i]
+        peak = scores[i] if scores[i] > peak else peak
+    return peak
+
+
+@native(fastmath={"reassoc"})
+def _total(address: int, count: int) -> float32:
+    total = float32(0)
     for i in range(count):
-        scores[i] /= total
+        total += pointer(address, float32)[i]
+    return total
 
 
 @native
