@@ -15,6 +15,8 @@ from typing import Any
 import huggingface_hub
 from packaging.requirements import Requirement
 
+from moe_plugin.model_config import HUB_ERRORS
+
 SOURCES = ("moe_plugin", "moe_kernels")
 VARIABLES = ("VLLM_", "MOE_", "TRITON_", "CUDA_", "NCCL_", "TORCH", "FLASHINFER_", "OMP_NUM_")
 SET_PER_SIDE = ("VLLM_API_KEY", "MOE_PLUGIN_MODE")
@@ -62,7 +64,7 @@ def _files(name: str) -> str | None:
 def _hub_commit(model: str, revision: str | None) -> str | None:
     try:
         config = huggingface_hub.hf_hub_download(model, "config.json", revision=revision)
-    except Exception:  # vLLM takes other kinds of name too, and explains those it cannot load
+    except HUB_ERRORS:  # vLLM takes other kinds of name too, and explains those it cannot load
         return None
     return Path(config).parent.name
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HTTPError
 
 from moe_plugin.log import printable, summary
 
+HUB_ERRORS = (OSError, ValueError, HTTPError)  # the hub's own errors are among these
 NAME = "config.json"
 MISTRAL_NAME = "params.json"
 MISTRAL_WEIGHTS = ("consolidated.safetensors", "consolidated.safetensors.index.json")
@@ -104,7 +106,7 @@ def locate(model: str) -> Path:
         raise ConfigError(f"{model} does not exist")
     try:
         return Path(hf_hub_download(model, MISTRAL_NAME if _is_mistral_repo(model) else NAME))
-    except Exception as error:  # the hub's client raises its own errors, httpx's and the system's
+    except HUB_ERRORS as error:
         raise ConfigError(
             f"{model} is not a file or folder, and the hub gave no {NAME} for it: {summary(error)}"
         ) from error

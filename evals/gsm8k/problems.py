@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from moe_plugin.model_config import HUB_ERRORS
+
 from ..errors import EvalError
 
 HUB_DATASET = ("openai/gsm8k", "main")
@@ -71,7 +73,7 @@ def _from_hub() -> tuple[list[Problem], list[Problem]]:
 
     try:
         splits = datasets.load_dataset(*HUB_DATASET)
-    except Exception as error:
+    except HUB_ERRORS as error:
         raise EvalError(
             f"cannot get {HUB_DATASET[0]} from the hub ({error}). "
             "--data DIR reads train.jsonl and test.jsonl instead."

@@ -18,7 +18,7 @@ def transformers_logprobs(name: str, revision: str | None, tokens: list[list[int
             return [value for ids in tokens for value in _logprobs(model, torch.tensor(ids))]
     except EvalError:
         raise
-    except Exception as error:
+    except Exception as error:  # a model's code may raise anything
         summary = str(error).strip().partition("\n")[0]
         raise EvalError(f"transformers cannot run {name}: {summary}") from error
 

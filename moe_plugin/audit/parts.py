@@ -17,36 +17,44 @@ from moe_plugin.audit.site import Broken, Shard
 from moe_plugin.audit.weights import ALL, layer_number
 
 TOKENS = 16
-MOST_EXPERTS = 4  # in a layer
+MOST_EXPERTS = 16  # in a layer, if the checkpoint's allowance reaches so far
 # Static scales suit only inputs of the size that calibration saw, and we do not know that size.
 MAGNITUDES = (1.0, 1 / 4, 4.0, 1 / 16, 1 / 64)
 SHARED = None  # in place of an expert
 
 
 def compare_parts(oracle: Oracle, first: bool) -> list[str]:
-    """What was compared, for the status. Raises `Broken` for a difference.
+    """What was compared, as a phrase for each origin of weights.
+
+    Raises `Broken` for a difference.
 
     Args:
         first: Whether this is the first layer of its kind, which is read whatever it costs.
     """
     if oracle.reference.one_expert is None or not oracle.site.source.real_weights:
         return []
-    compared = []
+    compared: dict[str, list[int | None]] = {}
     for expert, tensors, origin in _weights(oracle, first):
         number = None if expert is SHARED else oracle.facts.local_experts[expert]
         what = "the shared expert" if number is None else f"expert {number}"
         with unmeasurable_on_error(f"comparing {what}"):
             _compare(oracle, expert, tensors, f"{what} of {oracle.reference.described} {origin}")
-        compared.append(f"{what} {origin}")
-    return compared
+        compared.setdefault(origin, []).append(number)
+    return [f"{_listed(numbers)} {origin}" for origin, numbers in compared.items()]
+
+
+def _listed(compared: list[int | None]) -> str:
+    numbers = sorted(number for number in compared if number is not None)
+    routed = f"expert{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    return " and ".join([routed] * bool(numbers) + ["the shared expert"] * (SHARED in compared))
 
 
 def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors, str]]:
     """Each layer takes other experts, and may spend a share of its own size on reading them."""
     facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
     local = list(facts.local_experts)
-    start = (layer_number(facts.name) or 0) * MOST_EXPERTS
-    places = (start + step * len(local) // MOST_EXPERTS + step for step in range(MOST_EXPERTS))
+    start = layer_number(facts.name) or 0
+    places = (start + step * len(local) // MOST_EXPERTS for step in range(MOST_EXPERTS))
     experts: list[int | None] = list(dict.fromkeys(local[place % len(local)] for place in places))
     wanted = [experts[0], *[SHARED] * reference.has_shared, *experts[1:]]
     if layer is not None:

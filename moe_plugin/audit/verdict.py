@@ -139,13 +139,7 @@ class _Audit:
             said.append(
                 "the block" if measured.decoder is None else "the block and the decoder layer"
             )
-        origins = ("from the checkpoint", "as loaded")
-        for source in origins:
-            parts = [
-                part.removesuffix(f" {source}") for part in self.parts if part.endswith(source)
-            ]
-            said += [f"{', '.join(parts)} {source}"] if parts else []
-        return "; ".join(said if self.parts else [*said, "no expert's weights or activation"])
+        return "; ".join(said + (self.parts or ["no expert's weights or activation"]))
 
 
 def _adopt_unknown_key(oracle: Oracle, measured: Measurement) -> None:

@@ -51,7 +51,7 @@ def test_the_status_names_the_reference_and_what_was_read(tmp_path):
     assert report["verdict"] == "ok"
     assert re.fullmatch(
         r"transformers' DeepseekV3MoE and the checkpoint's router; the block and the decoder "
-        r"layer; (expert \d+, |the shared expert, ){4}expert \d+ from the checkpoint",
+        r"layer; experts (\d+, ){15}15 and the shared expert from the checkpoint",
         report["compared_with"],
     )
 
@@ -186,6 +186,17 @@ def test_weights_that_the_loader_scrambles(tmp_path, monkeypatch):
 
     monkeypatch.setattr(RoutedExperts, "weight_loader", swapped)
     refused(make_checkpoint(tmp_path, "qwen3_moe", **ONE), r"off expert \d+ .* from the checkpoint")
+
+
+def test_one_expert_that_the_loader_gives_anothers_weights(tmp_path, monkeypatch):
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    def load_weights(self, weights, real=Qwen3MoeForCausalLM.load_weights):
+        tensors, name = dict(weights), "model.layers.0.mlp.experts.{}.down_proj.weight".format
+        return real(self, (tensors | {name(11): tensors[name(10)]}).items())
+
+    monkeypatch.setattr(Qwen3MoeForCausalLM, "load_weights", load_weights)
+    refused(make_checkpoint(tmp_path, "qwen3_moe", **ONE), r"off expert 11 .* from the checkpoint")
 
 
 def test_a_gate_that_is_not_the_checkpoints(tmp_path, monkeypatch):
