@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Bytecode files halve vLLM's start-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-plugin lint mutations
+.PHONY: install serve test test-plugin test-cuda-platform lint mutations
 
 install: $(VENV)/installed
 
@@ -27,16 +27,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The first run uses the GPU if there is one. The others never do.
+# These use the GPU if there is one. The others never do.
 GPU_TESTS := tests/kernels tests/gpu
-test: lint
+test: install
+	$(MAKE) --jobs 2 lint test-cuda-platform
 	$(BIN)/pytest -n 2 $(GPU_TESTS)
 	MOE_PLUGIN_CPU=1 $(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore=,$(GPU_TESTS))
-	MOE_TESTS_CUDA_PLATFORM=1 $(BIN)/pytest tests/cuda_platform
 
 # Only the tests that depend on vLLM's release.
-test-plugin: install
+test-plugin: test-cuda-platform
 	MOE_PLUGIN_CPU=1 $(BIN)/pytest -n 2 --dist loadgroup tests/plugin tests/e2e
+
+test-cuda-platform: install
 	MOE_TESTS_CUDA_PLATFORM=1 $(BIN)/pytest tests/cuda_platform
 
 mutations: install

@@ -1,16 +1,21 @@
-"""A real model on the CPU host, beside transformers' `generate` on the same cores."""
+"""A real model on the CPU host, beside transformers' `generate` on the same cores.
 
+The machine's speed drifts, so every contender stays loaded and they take turns.
+"""
+
+import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
-import psutil
 import torch
 
 from moe_plugin.commands.serve import DEFAULT_MODEL
@@ -18,10 +23,7 @@ from moe_plugin.race.journal import Journal, Result
 
 from .. import server, w4a16
 
-SERVERS = {"moe-plugin, bf16": [], "moe-plugin, block FP8": ["--quantization", "fp8_per_block"]}
-FOUR_BITS = "moe-plugin, W4A16"
-# With the `experts_implementation` of each.
-IN_PROCESS = {"transformers, bf16": None, "transformers with our experts": "moe_kernels"}
+SMALL_CACHE = ["--kv-cache-memory-bytes", "512M"]  # so that all the servers fit in memory
 SHORT_PROMPT, LONG_PROMPT, STEPS, REQUESTS, ROUNDS = 16, 700, 48, 8, 3
 
 # Completes these prompts together, with so many tokens each.
@@ -33,78 +35,94 @@ class CpuServing:
     folder: Path
 
     def __call__(self, journal: Journal) -> None:
-        for name, arguments in SERVERS.items():
-            journal.attempt(("cpu_serving", name), partial(self._served, arguments), hang=0)
-        journal.attempt(("cpu_serving", FOUR_BITS), self._in_four_bits, hang=0)
-        for name, experts in IN_PROCESS.items():
-            journal.attempt(("cpu_serving", name), partial(_with_transformers, experts), hang=0)
+        found = journal.attempt(("cpu_serving_turns",), self._take_turns, hang=0)
+        for name, result in ({"every contender": found} if "error" in found else found).items():
+            journal.record(("cpu_serving", name), result)
 
-    def _in_four_bits(self) -> Result:
-        return self._served([str(w4a16.write(self.folder / "w4a16"))])
-
-    def _served(self, arguments: list[str]) -> Result:
-        began = time.monotonic()
-        with (
-            server.serve(arguments, {}, self.folder / "granite.log") as url,
-            httpx.Client(base_url=url, timeout=600, trust_env=False) as http,
-            ThreadPoolExecutor(REQUESTS) as pool,
-        ):
-            seconds = time.monotonic() - began
-
-            def complete(count: int, prompt: list[int]) -> None:
-                body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
-                http.post("/v1/completions", json=body).raise_for_status()
-
-            found = rates(lambda prompts, count: list(pool.map(partial(complete, count), prompts)))
-            (rank,) = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
-            return found | {
-                "start_seconds": seconds,
-                "audit_seconds": sum(layer["audit_seconds"] for layer in rank["layers"]),
-                "experts": rank["layers"][0]["experts_reason"],
-                "gib": _memory_of_children() / 2**30,
-            }
+    def _take_turns(self) -> Result:
+        servers = {
+            "moe-plugin, bf16": [],
+            "moe-plugin, block FP8": ["--quantization", "fp8_per_block"],
+            "moe-plugin, W4A16": [str(w4a16.write(self.folder / "w4a16"))],
+        }
+        contenders, starts = {}, {}
+        with ExitStack() as stack:
+            for number, (name, arguments) in enumerate(servers.items()):
+                served = _served(arguments, self.folder / f"granite-{number}.log")
+                contenders[name], starts[name] = stack.enter_context(served)
+            found = rates(contenders | _with_transformers())
+        return {name: result | starts.get(name, {}) for name, result in found.items()}
 
 
-def _memory_of_children() -> int:
-    """Resident bytes, with those that several processes share counted once."""
-    return sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
-
-
-def rates(generate: Generate) -> Result:
+def rates(contenders: dict[str, Generate]) -> dict[str, Result]:
     """Tokens per second, each the median of a few rounds. Decode leaves out its prompt's time."""
     draw = random.Random(0)
 
-    def seconds(requests: int, prompt: int, count: int) -> float:
+    def seconds(generate: Generate, requests: int, prompt: int, count: int) -> float:
         prompts = [[draw.randrange(100, 40000) for _ in range(prompt)] for _ in range(requests)]
         began = time.perf_counter()
         generate(prompts, count)
         return time.perf_counter() - began
 
-    def decode(requests: int) -> float:
-        whole, first = (seconds(requests, SHORT_PROMPT, count) for count in (STEPS + 1, 1))
+    def decode(requests: int, generate: Generate) -> float:
+        whole, first = (seconds(generate, requests, SHORT_PROMPT, n) for n in (STEPS + 1, 1))
         return requests * STEPS / (whole - first)
 
-    seconds(1, SHORT_PROMPT, 2)
-    loads: dict[str, Callable[[], float]] = {
+    def prefill(generate: Generate) -> float:
+        return LONG_PROMPT / seconds(generate, 1, LONG_PROMPT, 1)
+
+    loads = {
         "decode": partial(decode, 1),
         "decode_8": partial(decode, REQUESTS),
-        "prefill": lambda: LONG_PROMPT / seconds(1, LONG_PROMPT, 1),
+        "prefill": prefill,
     }
-    return {name: statistics.median(load() for _ in range(ROUNDS)) for name, load in loads.items()}
+    for generate in contenders.values():
+        seconds(generate, 1, LONG_PROMPT, 2)
+    found: dict[str, Any] = {name: {load: [] for load in loads} for name in contenders}
+    for _, load, name in itertools.product(range(ROUNDS), loads, contenders):
+        found[name][load].append(loads[load](contenders[name]))  # type: ignore[operator]
+    return {
+        name: {load: statistics.median(rounds) for load, rounds in by_load.items()}
+        for name, by_load in found.items()
+    }
 
 
-def _with_transformers(experts: str | None) -> Result:
+@contextmanager
+def _served(arguments: list[str], log: Path) -> Iterator[tuple[Generate, Result]]:
+    """Also gives what is known of its start."""
+    began = time.monotonic()
+    with (
+        server.serve([*arguments, *SMALL_CACHE], {}, log) as url,
+        httpx.Client(base_url=url, timeout=600, trust_env=False) as http,
+        ThreadPoolExecutor(REQUESTS) as pool,
+    ):
+        seconds = time.monotonic() - began
+        (rank,) = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
+        start = {
+            "start_seconds": seconds,
+            "audit_seconds": sum(layer["audit_seconds"] for layer in rank["layers"]),
+            "experts": rank["layers"][0]["experts_reason"],
+        }
+
+        def complete(count: int, prompt: list[int]) -> None:
+            body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+            http.post("/v1/completions", json=body).raise_for_status()
+
+        yield lambda prompts, count: list(pool.map(partial(complete, count), prompts)), start
+
+
+def _with_transformers() -> dict[str, Generate]:
     from transformers import AutoModelForCausalLM
 
-    import moe_kernels.transformers  # noqa: F401
+    from moe_kernels.transformers import NAME
 
-    model = AutoModelForCausalLM.from_pretrained(
-        DEFAULT_MODEL, dtype=torch.bfloat16, experts_implementation=experts
-    )
-
-    def generate(prompts: list[list[int]], count: int) -> object:
+    def generate(model: Any, prompts: list[list[int]], count: int) -> object:
         ids = torch.tensor(prompts)
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
 
-    return rates(generate)
+    load = partial(AutoModelForCausalLM.from_pretrained, DEFAULT_MODEL, dtype=torch.bfloat16)
+    return {
+        "transformers, bf16": partial(generate, load()),
+        "transformers with our experts": partial(generate, load(experts_implementation=NAME)),
+    }

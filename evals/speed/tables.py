@@ -170,10 +170,10 @@ def _serving(report: Report) -> Iterator[str]:
 
 
 def _cpu_serving(report: Report) -> Iterator[str]:
-    fields = ("decode", "decode_8", "prefill", "start_seconds", "audit_seconds", "gib")
+    fields = ("decode", "decode_8", "prefill", "start_seconds", "audit_seconds")
     rows = ((row["who"], *map(row.get, fields)) for row in report["cpu_serving"])
     header = ("tokens/s", "decode", "decode, 8 requests", "prefill of 700")
-    yield from table((*header, "start, s", "of that, the audit", "memory, GiB"), rows)
+    yield from table((*header, "start, s", "of that, the audit"), rows)
 
 
 def _absent(report: Report) -> Iterator[str]:

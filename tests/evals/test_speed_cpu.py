@@ -26,7 +26,7 @@ def test_decode_rates_leave_out_the_prompt(monkeypatch):
         clock[0] += 0.002 * len(prompts) * len(prompts[0]) + 0.05 * (count - 1)
 
     monkeypatch.setattr(cpu_serving.time, "perf_counter", lambda: clock[0])
-    assert cpu_serving.rates(generate) == pytest.approx(
+    assert cpu_serving.rates({"mine": generate})["mine"] == pytest.approx(
         {"decode": 20, "decode_8": 160, "prefill": 500}
     )
 

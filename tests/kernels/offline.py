@@ -89,6 +89,7 @@ def main() -> None:
         int(capability.split()[0]) if named else 90,
     )
     for target in sys.argv[1:]:
+        kernels.clear()
         for facts in survey(target, kernels):
             print(json.dumps(facts), flush=True)
 

@@ -29,25 +29,30 @@ READ_THE_LIST_EARLY = {"decode_down_kernel", "stream_down_kernel"}
 # These shapes get every plan. The others differ from them mostly in their routers.
 WHOLE = {"deepseek-v3-tp8": "paths", "deepseek-v3-ep8": "", "qwen3-30b-a3b": "all"}
 LABELS = ("fp8_block64", "fp8_block32", "fp8_channel", "fp8_tensor+static", "bf16", "fp16", "fp32")
-TARGETS = [
-    *(f"{name}:fp8_block:{WHOLE.get(name, 'ends')}" for name in SHAPES),
-    *(f"qwen3-30b-a3b:{label}:ends" for label in LABELS),
-    "llama-4-tp8:int4_g128:ends",
-    "qwen3-30b-a3b:int4_g32_zp:ends",
-    "qwen3-30b-a3b:nvfp4+ungated+relu2:ends",
-    "gpt-oss-20b:mxfp4+clamp:ends",
-]
+# Each list is compiled in one process, since starting one takes as long as a shape does.
+TARGETS = {
+    **{name: [f"{name}:fp8_block:{scope}"] for name, scope in WHOLE.items()},
+    "other shapes": [f"{name}:fp8_block:ends" for name in SHAPES if name not in WHOLE],
+    "other formats": [f"qwen3-30b-a3b:{label}:ends" for label in LABELS],
+    "four bits": [
+        "llama-4-tp8:int4_g128:ends",
+        "qwen3-30b-a3b:int4_g32_zp:ends",
+        "qwen3-30b-a3b:nvfp4+ungated+relu2:ends",
+        "gpt-oss-20b:mxfp4+clamp:ends",
+    ],
+}
 
 
-def compile_all(target, products):
+def compile_all(targets, products):
     """Also checks what holds for every kernel on every GPU."""
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("offline.py"), target]
+    command = [sys.executable, Path(__file__).with_name("offline.py"), *targets]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} >= products | OTHERS
-    machine = MACHINES[int(target.partition(":sm_")[2] or 90)]
+    for target in targets:
+        assert {k["name"] for k in kernels if k["target"] == target} >= products | OTHERS
+    machine = MACHINES[int(targets[0].partition(":sm_")[2] or 90)]
     for kernel in kernels:
         assert not kernel["late"], f"the warm-up misses {kernel}"
         assert not kernel["float_atomics"], kernel
@@ -59,21 +64,20 @@ def compile_all(target, products):
     return kernels
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile_well_for_hopper(target):
-    products = PRODUCTS | ({"fused_mlp_kernel"} if target.endswith(":paths") else set())
-    for kernel in compile_all(target, products):
+@pytest.mark.parametrize("targets", TARGETS.values(), ids=TARGETS)
+def test_kernels_compile_well_for_hopper(targets):
+    products = PRODUCTS | ({"fused_mlp_kernel"} if targets[0].endswith(":paths") else set())
+    for kernel in compile_all(targets, products):
         assert kernel["stack"] == 0, f"spills: {kernel}"
         if kernel["name"] == "routing_kernel":
             assert kernel["shared"] == 0, f"a token is spread over warps: {kernel}"
             assert not kernel["wide_accesses"], f"Triton trusted by_warp's first hint: {kernel}"
         if kernel["name"] in products:
-            check_product(kernel, formats.named(target.split(":")[1].partition("+")[0]))
+            check_product(kernel, formats.named(kernel["target"].split(":")[1].partition("+")[0]))
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3-tp8", "deepseek-v3-ep8", "qwen3-30b-a3b"])
-def test_gluon_kernels_compile_well(name):
-    for kernel in compile_all(f"{name}:fp8_block:gluon", GLUON):
+def test_gluon_kernels_compile_well():
+    for kernel in compile_all([f"{name}:fp8_block:gluon" for name in WHOLE], GLUON):
         assert kernel["loop_spills"] == 0, kernel
         if kernel["name"] == "grouped_mlp_kernel":
             assert kernel["matrix_waits"] * 4 == kernel["QGMMA"], f"ptxas serialized it: {kernel}"
@@ -85,7 +89,7 @@ def test_gluon_kernels_compile_well(name):
     "target", ["bf16:ends:sm_80", *(f"fp8_block:ends:sm_{number}" for number in (89, 100, 120))]
 )
 def test_other_gpus_get_kernels_that_fit(target):
-    for kernel in compile_all(f"qwen3-30b-a3b:{target}", PRODUCTS):
+    for kernel in compile_all([f"qwen3-30b-a3b:{target}"], PRODUCTS):
         assert kernel["name"] not in PRODUCTS or kernel["loop_products"], kernel
 
 
