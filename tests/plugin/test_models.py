@@ -34,7 +34,10 @@ def test_the_factor_under_a_key_that_the_model_does_not_read(tmp_path):
 @pytest.mark.parametrize("norm_topk_prob", [True, False])
 def test_transformers_own_block_is_not_refused(tmp_path, norm_topk_prob):
     make_checkpoint(tmp_path, "glm4_moe", norm_topk_prob=norm_topk_prob)
-    assert findings(tmp_path, model_impl="transformers") == {("ok", 2.5)}
+    first, second = reports(load_model(tmp_path, model_impl="transformers"))
+    for report in (first, second):
+        assert (report["verdict"], report["expected_factor"]) == ("ok", 2.5)
+        assert report["experts"] == "moe-plugin"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 
-ONLY_LOAD_DIFFERENTLY = ("GptOssRoutedExperts",)
+ONLY_LOAD_DIFFERENTLY = ("GptOssRoutedExperts", "TransformersRoutedExperts")
 
 
 def adopt(layer: Any) -> None:

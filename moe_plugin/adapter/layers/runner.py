@@ -10,7 +10,6 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 import moe_kernels
 from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers.experts import Beside
-from moe_plugin.adapter.layers.own_classes import adopt
 from moe_plugin.adapter.layers.routers import PluginRouter
 from moe_plugin.adapter.layers.settle import settle
 
@@ -35,7 +34,6 @@ class PluginMoERunner(MoERunner):
         super().__init__(*args, **kwargs)
         if self.routed_scaling_factor is None:  # type: ignore[has-type]
             self.routed_scaling_factor = 1.0  # null in config.json
-        adopt(self.routed_experts)
         self._vllm_config = get_current_vllm_config()
 
     def process_weights_after_loading(self) -> None:

@@ -17,6 +17,7 @@ from moe_kernels import reference
 from moe_plugin import settings
 from moe_plugin.adapter.layers import device
 from moe_plugin.adapter.layers.experts import Beside
+from moe_plugin.adapter.layers.own_classes import adopt
 from moe_plugin.adapter.layers.readers import Unreadable
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.routers import PluginRouter
@@ -65,6 +66,7 @@ def settle(runner: Any, vllm_config: Any) -> None:
     because CUDA graphs have captured it.
     """
     layer, router = runner.routed_experts, runner.router
+    adopt(layer)
     if not (isinstance(layer, PluginRoutedExperts) or isinstance(router, PluginRouter)):
         return
     stage, refusal = _stage(runner, vllm_config)
