@@ -24,7 +24,7 @@ WARPS = 16  # each routes one token at a time
 # Every sorting program reads every chunk's counts, so chunks must stay few. There is about one for
 # each multiprocessor, and a second only once the first would need more than `FEW_ROUNDS`.
 FEW_CHUNKS, MAX_CHUNKS, FEW_ROUNDS = 128, 256, 4
-RANKED_PAIRS = tl.constexpr(128)  # at a time, each against all the others
+RANKED_PAIRS = tl.constexpr(64)  # at a time, each against all the others; more would spill
 PLACED_PAIRS = tl.constexpr(512)
 COUNTS_PER_BLOCK = tl.constexpr(16384)
 
@@ -86,7 +86,7 @@ def sort_pairs(
         **first.arguments,
         **counted,
         chunk=chunk,
-        maxnreg=registers if first.quantizers or choices.logits is not None else None,
+        maxnreg=registers,
     )
     launch(
         sort_kernel,
