@@ -147,10 +147,11 @@ def _spread(
     """Given choices in the routing layout. An expert that is named twice gets both weights."""
     total = tl.zeros((token + expert).shape, tl.float32)
     chosen = tl.zeros(total.shape, tl.int1)
+    # The zeros make these loads for every lane, and so ones in the layout of the experts.
+    first = token * TOP_K + tl.minimum(tl.arange(0, expert.shape[2]), 0)[None, None, :]
     for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        named = tl.load(ids + pair, token < tokens, other=-1) == expert
-        weight = tl.load(weights + pair, token < tokens, other=0.0)
+        named = tl.load(by_warp(ids, first + choice), token < tokens, other=-1) == expert
+        weight = tl.load(by_warp(weights, first + choice), token < tokens, other=0.0)
         total += tl.where(named, weight.to(tl.float32), 0.0)
         chosen |= named
     return total, chosen
