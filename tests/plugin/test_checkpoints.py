@@ -16,6 +16,7 @@ from moe_plugin.adapter.blocks.trigger import Refusal
 from moe_plugin.audit import checkpoint
 from tests.support.checkpoints import add_draft_layer, edit_config, edit_weights, make_checkpoint
 from tests.support.quantized import SCHEMES, quantize_checkpoint
+from tests.support.releases import skip_if_lacking
 from tests.support.toy import inputs, load_model, reports, run_block
 
 ONE = {"num_hidden_layers": 1}
@@ -151,6 +152,7 @@ def test_experts_that_are_absent(tmp_path, absent, options):
 
 @pytest.mark.parametrize("scheme", [name for name in SCHEMES if "gpt_oss" not in name])
 def test_no_healthy_quantized_checkpoint_is_refused(tmp_path, scheme):
+    skip_if_lacking(scheme)
     source = make_checkpoint(tmp_path / "source", "deepseek_v3", **ONE)
     folder, _ = quantize_checkpoint(source, tmp_path, scheme)
     (report,) = reports(load_model(folder, dtype="bfloat16"))

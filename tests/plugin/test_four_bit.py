@@ -8,6 +8,7 @@ import transformers
 
 from tests.support.checkpoints import edit_config, make_checkpoint
 from tests.support.quantized import quantize_checkpoint
+from tests.support.releases import skip_if_lacking
 from tests.support.toy import inputs, load_model, reports, run_block
 
 BF16_ERROR = 0.02  # of a token's norm; rounding to four bits moves it by 0.15
@@ -47,6 +48,7 @@ def assert_ours_and_vllms_match_transformers(site, rounded):
 
 @pytest.mark.parametrize("scheme", FORMATS)
 def test_checkpoints_stay_packed_and_match_transformers(tmp_path, scheme):
+    skip_if_lacking(scheme)
     folder, rounded = checkpoint(tmp_path, scheme)
     (site,) = load_model(folder, dtype="bfloat16")
     (report,) = reports([site])
@@ -99,6 +101,7 @@ def test_an_activation_order_is_refused(tmp_path, scheme):
     ids=lambda layer: str(layer.get("activation", next(iter(layer)))),
 )
 def test_each_form_of_mlp_gives_what_the_stand_in_does(toy, layer, monkeypatch):
+    skip_if_lacking(layer.get("activation"))
     if "apply_router_weight_on_input" in layer:  # vLLM allows that only with one expert a token
         monkeypatch.setattr("tests.support.toy.TOP_K", 1)
     block = toy.build(1.0, **layer)

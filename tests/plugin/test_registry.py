@@ -10,6 +10,7 @@ import vllm
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from moe_plugin.adapter.layers import readers
+from tests.support.releases import NEWEST
 
 PAGE = Path(__file__).parents[2] / "docs" / "quantization.md"
 CLASS = re.compile(r"^\s*class (\w+)\(([^)]*)\):", re.MULTILINE)
@@ -58,8 +59,10 @@ def test_every_quantization_name():
     ],
 )
 def test_every_subclass(heading, base):
-    assert documented(heading) == descendants(base)
+    assert documented(heading) >= descendants(base)
+    assert documented(heading) == descendants(base) or not NEWEST
 
 
+@pytest.mark.skipif(not NEWEST, reason="older releases lack some of them")
 def test_the_methods_that_we_compute_exist():
     assert readers.READERS.keys() <= descendants("FusedMoEMethodBase")
