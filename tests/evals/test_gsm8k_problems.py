@@ -57,6 +57,12 @@ def test_the_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
     problems = load_problems(None, 2)
     assert (problems.train, problems.test) == ([PROBLEM] * 6, [PROBLEM] * 2)
-    hub.clear()
-    with pytest.raises(EvalError, match="--data DIR"):
+
+
+def test_a_hub_that_cannot_be_reached(monkeypatch):
+    def offline(*name):
+        raise ConnectionError("no route")  # what datasets raises with no network
+
+    monkeypatch.setattr(datasets, "load_dataset", offline)
+    with pytest.raises(EvalError, match=r"no route.*--data DIR"):
         load_problems(None, 2)
