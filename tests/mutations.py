@@ -18,7 +18,7 @@ FAULTS = {
     "factor dropped": (*ROUTING, "weight *= ROUTER.factor", "weight *= 1.0"),
     "factor doubled": (
         "moe_plugin/adapter/layers/runner.py",
-        "tests/plugin/test_layers.py",
+        "tests/plugin/test_against_vllm.py",
         "        if self._shared_experts is None:\n",
         "        routed *= self.routed_scaling_factor\n        if self._shared_experts is None:\n",
     ),
