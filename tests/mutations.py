@@ -124,10 +124,10 @@ FAULTS = {
         "rows % 2 == 1",
     ),
     "a CPU tile drops its earlier columns": (
-        "kernels/moe_kernels/cpu/tile.py",
+        "kernels/moe_kernels/cpu/intrinsics.py",
         "tests/kernels/test_native.py",
-        "builder.select(is_first, value, total)",
-        "value",
+        "builder.select(is_first, sums, total)",
+        "sums",
     ),
     "cached CPU variants share a name": (
         "kernels/moe_kernels/cpu/native.py",

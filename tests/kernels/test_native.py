@@ -25,7 +25,7 @@ from moe_kernels import (
     fused_moe_with_ids,
     shapes,
 )
-from moe_kernels.cpu import layer, linear, mlp, threads, tile, vectors
+from moe_kernels.cpu import intrinsics, layer, linear, mlp, threads, tile, vectors
 from moe_kernels.formats import PACKED
 from tests.kernels.support import make_case
 from tests.kernels.test_features import FEATURES
@@ -164,13 +164,13 @@ def test_without_avx512():
 def test_the_product_is_vectorized_on_other_cpus(weight_format, triple, features, instruction):
     experts = make_case(1, weight_format).experts
     kernel, module = mlp.kernel_of(experts, features), ir.Module()
-    kind = ir.FunctionType(
-        ir.VoidType(), [vectors.I64] * len(tile.Tile._fields + tile.Grid._fields)
-    )
+    parts = (intrinsics.Runs, tile.Tokens, tile.Grid)
+    kind = ir.FunctionType(ir.VoidType(), [vectors.I64] * sum(len(p._fields) for p in parts))
     function = ir.Function(module, kind, "product")
     builder = ir.IRBuilder(function.append_basic_block())
-    variant = tile.Variant(4, 3, streaming=True)
-    tile.emit_tile(variant, vectors.Vectors(builder, kernel), *function.args)
+    values = iter(function.args)
+    arguments = [part(*(next(values) for _ in part._fields)) for part in parts]
+    intrinsics.stream(3, vectors.Vectors(builder, kernel), *arguments)
     builder.ret_void()
     binding.initialize_all_targets(), binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(features=features)

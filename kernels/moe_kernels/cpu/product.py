@@ -13,25 +13,22 @@ import torch
 from numpy import float32, int64, uint8
 from torch import Tensor
 
-from moe_kernels.cpu import tile as tiles
+from moe_kernels.cpu import intrinsics
 from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, multiply_rows, read_row, scale_row
+from moe_kernels.cpu.intrinsics import LEADS, RUNS, Panel, Runs
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.plan import At, Field
-from moe_kernels.cpu.tile import Grid, Tile, Variant
-from moe_kernels.cpu.vectors import Kernel
+from moe_kernels.cpu.tile import Grid, Tokens
+from moe_kernels.cpu.vectors import Kernel, Vectors
 from moe_kernels.formats import Format, Weights, four_bit
 from moe_kernels.fp8 import cdiv
 
 PANEL_BYTES = 2048  # of operands in each row
 WIDEST_UNIT = 128  # columns; every kernel's `unit` divides it
 AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile, at least
-# Bytes by which a streaming row's prefetch leads it, by the bits of a weight. Decoding spaces the
-# prefetches out, so that narrow weights need a longer lead to keep memory busy.
-LEADS = {4: 2560, 8: 2048, 16: 1280, 32: 1280}
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
 MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
-STREAMING_ROWS = 4
 STREAMING_TOKENS = 6  # in one tile, at most
 MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
 ITEM_ROWS = (512, 8192)  # the least and the most that `MOST_SUMS` may limit an item to
@@ -196,19 +193,29 @@ def product_for(kernel: Kernel) -> Product:
     BITS, OPERAND_SIZE = kernel.format.bits, kernel.operand_size
     SCALED, DECODES = kernel.scaled, kernel.decodes
     PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
-    TURN_BYTES = tiles.operand_columns(kernel) * BITS // 8
-    FEW, NEAR = min(ROWS * TOKENS // STREAMING_ROWS, STREAMING_TOKENS), LEADS[BITS]
+    TURN_BYTES = intrinsics.operand_columns(kernel) * BITS // 8
+    FEW, NEAR = min(ROWS * TOKENS // RUNS, STREAMING_TOKENS), LEADS[BITS]
     PREFETCHES = cdiv(ROWS, cdiv(FEW + 1, TOKENS))  # so that the fewest tiles cover a panel
-    prefetch, decode, pack_group = (
-        make(kernel) for make in (tiles.prefetcher, tiles.decoder, tiles.packer)
-    )
-    for_few = tiles.tile_product(kernel, Variant(STREAMING_ROWS, FEW, streaming=True))
-    for_many = tiles.tile_product(kernel, Variant(ROWS, TOKENS, False, PREFETCHES))
+    make = functools.partial(intrinsics.intrinsic_of, kernel)
+    prefetch, decode, pack_group = map(make, (Vectors.prefetch, intrinsics.decode, intrinsics.pack))
+    for_few = make(functools.partial(intrinsics.stream, FEW))
+    for_many = make(functools.partial(intrinsics.pass_panel, PREFETCHES))
+
+    @native_for(kernel)
+    def tokens_of(matrix: Any, work: Work, first: int, count: int, row: int) -> Tokens:
+        return Tokens(
+            inputs=work.inputs + 8 * first,
+            number=count,
+            input_scales=-(-matrix.columns // GROUP) * GROUP * OPERAND_SIZE,
+            group_columns=matrix.group,
+            sums=work.sums + first * work.sums_stride + 4 * row,
+            sums_stride=work.sums_stride,
+        )
 
     @native_for(kernel)
     def pack(values: int, scale: float32, packed: int, group: int, columns: int) -> None:
         """Put a group of rounded float32 `values`, and their scale, into a packed row."""
-        pack_group((values,), (packed + group * GROUP * OPERAND_SIZE,))
+        pack_group(values, packed + group * GROUP * OPERAND_SIZE)
         if SCALED:
             pointer(packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE, float32)[group] = scale
 
@@ -228,35 +235,13 @@ def product_for(kernel: Kernel) -> Product:
     @native_for(kernel)
     def stream(matrix: Any, work: Work, span: int) -> None:
         """Few tokens wait for memory, which is fastest when each row walks through a long run."""
-        grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
-        spacing = -(-work.rows // STREAMING_ROWS)
         weights = address_of_row(matrix, work.expert, work.first)
-        for row in range(spacing):
-            if row == spacing - 1:  # start the runs that follow
-                for run in range(STREAMING_ROWS):
-                    for line in range(0, NEAR, LINE):
-                        prefetch((work.following + run * spacing * row_stride + line,), ())
-            for column in range(0, columns, span):
-                tile = Tile(
-                    weights=weights + row * row_stride + column * BITS // 8,
-                    row_stride=row_stride,
-                    row=work.first + row,
-                    spacing=spacing,
-                    last_row=work.rows - spacing,
-                    column=column,
-                    width=min(span, columns - column),
-                    group_columns=matrix.group,
-                    scales=int64(0),
-                    inputs=work.inputs,
-                    tokens=work.tokens,
-                    input_scales=columns * OPERAND_SIZE + 4 * (column // GROUP),
-                    sums=work.sums + 4 * row,
-                    sums_stride=work.sums_stride,
-                    ahead=int64(NEAR),
-                    ahead_stride=int64(0),
-                    ahead_gap=int64(0),
-                )
-                for_few(tile, grid)
+        runs = Runs(weights, matrix.row_stride, work.first, work.rows, matrix.columns, span)
+        for_few(runs, tokens_of(matrix, work, 0, work.tokens, 0), _grid_of(matrix, work.expert))
+        run_bytes = -(-work.rows // RUNS) * matrix.row_stride
+        for line in range(0, NEAR, LINE):  # start the runs that follow
+            for run in range(RUNS):
+                prefetch(work.following + run * run_bytes + line)
 
     @native_for(kernel)
     def pass_panels(matrix: Any, work: Work, column: int, width: int) -> None:
@@ -293,27 +278,19 @@ def product_for(kernel: Kernel) -> Product:
                 later = following + (row + lead - work.rows) * row_stride
             ahead_row, part = 0, 0
             for token in range(0, work.tokens, TOKENS):
-                tile = Tile(
+                panel = Panel(
                     weights=source,
                     row_stride=stride,
-                    row=work.first + row,
-                    spacing=int64(1),
                     last_row=rows - 1,
                     column=column,
                     width=-(-width // UNIT) * UNIT,
-                    group_columns=matrix.group,
                     scales=scales,
-                    inputs=work.inputs + 8 * token,
-                    tokens=min(TOKENS, work.tokens - token),
-                    input_scales=-(-columns // GROUP) * GROUP * OPERAND_SIZE
-                    + 4 * (column // GROUP),
-                    sums=work.sums + token * work.sums_stride + 4 * row,
-                    sums_stride=work.sums_stride,
                     ahead=later + min(ahead_row, ROWS - 1) * row_stride + part * share,
                     ahead_stride=turn_bytes,
                     ahead_gap=gap,
                 )
-                for_many(tile, grid)
+                tokens = tokens_of(matrix, work, token, min(TOKENS, work.tokens - token), row)
+                for_many(panel, tokens, grid)
                 part += 1
                 if part == sharing:
                     ahead_row, part = ahead_row + min(together, PREFETCHES), 0

@@ -142,6 +142,12 @@ class Vectors:
         index, size = (I64(n) if isinstance(n, int) else n for n in (index, size))
         return self.builder.add(address, self.builder.mul(index, size))
 
+    def divide(self, number: Any, by: int) -> Any:
+        return self.builder.udiv(number, I64(by))
+
+    def smaller(self, first: Any, second: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
+
     def load(self, address: Any, kind: ir.Type) -> Any:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
 
