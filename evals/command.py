@@ -105,7 +105,7 @@ def exit_code(passes: Callable[[], bool | None]) -> int:
         return INTERRUPTED
     except (EvalError, SettingsError, OSError) as error:
         say(f"error: {error}")
-    except Exception:  # a crash would exit with 1, which is a verdict
+    except Exception:  # noqa: BLE001 - a crash would exit with 1, which is a verdict
         traceback.print_exc()
     return ERROR
 

@@ -17,7 +17,7 @@ def register() -> None:
     if settings.mode() != "off":
         from moe_plugin.adapter import seams
 
-        with seams.checked():
+        with seams.checked("start"):
             from moe_plugin.adapter.attach import attach
         attach()
 

@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, file_exists, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HTTPError
+from huggingface_hub.errors import HTTPError, StrictDataclassError
 
 from moe_plugin.log import printable, summary
 
 HUB_ERRORS = (OSError, ValueError, HTTPError)  # the hub's own errors are among these
+# How transformers and vLLM refuse a config, and how a model's constructor fails at one or on a CPU.
+BUILD_ERRORS = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, OSError),
+    *(RuntimeError, StrictDataclassError, TypeError, ValueError),
+)
 NAME = "config.json"
 MISTRAL_NAME = "params.json"
 MISTRAL_WEIGHTS = ("consolidated.safetensors", "consolidated.safetensors.index.json")

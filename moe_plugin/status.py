@@ -87,5 +87,5 @@ class StatusPlugin:
                 await self._status()
                 if settings.count_load():
                     await self._load(ends_period=True)
-            except Exception:  # vLLM raises a worker's error as a plain Exception
+            except Exception:  # noqa: BLE001 - vLLM raises a worker's error as a plain Exception
                 logger.debug("moe-plugin: the workers gave no status", exc_info=True)

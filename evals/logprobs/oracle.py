@@ -4,6 +4,9 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from moe_plugin.log import summary
+from moe_plugin.model_config import BUILD_ERRORS
+
 from ..errors import EvalError
 
 HEADROOM = 1.6  # loading holds some of the 16-bit weights beside the float32 ones
@@ -16,11 +19,8 @@ def transformers_logprobs(name: str, revision: str | None, tokens: list[list[int
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **source)
         with torch.inference_mode():
             return [value for ids in tokens for value in _logprobs(model, torch.tensor(ids))]
-    except EvalError:
-        raise
-    except Exception as error:  # a model's code may raise anything
-        summary = str(error).strip().partition("\n")[0]
-        raise EvalError(f"transformers cannot run {name}: {summary}") from error
+    except BUILD_ERRORS as error:
+        raise EvalError(f"transformers cannot run {name}: {summary(error)}") from error
 
 
 def _check_fit(config: AutoConfig) -> None:

@@ -33,7 +33,7 @@ from vllm.v1.attention.backends import fa_utils
 
 from moe_plugin.adapter.layers.routers import beyond_routing
 from moe_plugin.log import summary
-from moe_plugin.model_config import MISTRAL_NAME, NAME
+from moe_plugin.model_config import BUILD_ERRORS, MISTRAL_NAME, NAME
 from moe_plugin.patching import patched
 from moe_plugin.quirks import STUBBED_ON_A_CPU
 
@@ -199,7 +199,7 @@ def _sparing(failures: set[str]) -> Iterator[None]:
             try:
                 with torch.device("meta"):
                     build(self, *args, **kwargs)
-            except Exception as error:  # a model's code may raise anything
+            except BUILD_ERRORS as error:
                 failures.add(f"{cls.__name__}: {summary(error)}")
                 nn.Module.__init__(self)
 

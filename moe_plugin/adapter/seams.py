@@ -1,76 +1,82 @@
-"""Checking, at start, that vLLM still has every name and signature that the adapter uses.
-
-Each module of the adapter declares its own, below its imports:
-
-    seams.need(MoERunner, "_shared_experts", "_maybe_apply_shared_experts(input, order)")
-
-A bare name is an attribute of the module, of the class or of its instances. A name with brackets is
-a function that takes those parameters, in that order, and needs no others.
-"""
+"""Checking that vLLM still has every name and signature that `seams.toml` lists."""
 
 import dis
+import functools
 import inspect
+import re
+import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-_DECLARED: list[tuple[Any, str]] = []
+SEAMS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+ABSENT: Any = object()
+MEMBER = re.compile(r"([\w.]+)(\([^)]*\))?")
 
 
 class SeamError(RuntimeError):
     """This vLLM differs from those that the plugin was written for."""
 
-
-def need(owner: Any, *members: str) -> None:
-    """Declare what is used of `owner`, one of vLLM's classes or modules."""
-    _DECLARED.extend((owner, member) for member in members)
+    def __str__(self) -> str:
+        return (
+            f"moe-plugin cannot attach to this build of vLLM {version('vllm')}: "
+            f"{'; '.join(self.args)}. Install a released vLLM that the plugin supports, or set "
+            "MOE_PLUGIN_MODE=off to run without the plugin."
+        )
 
 
 @contextmanager
-def checked() -> Iterator[None]:
+def checked(section: str) -> Iterator[None]:
     """Import the adapter inside this. Raises `SeamError`, which lists all that is missing."""
     try:
         yield
+        check(section)
     except ImportError as error:
         if not (error.name or "").startswith("vllm"):
             raise
-        raise _error([str(error).partition(" (/")[0]]) from error
-    # Each is checked once, before the adapter may have wrapped it.
-    declared, _DECLARED[:] = list(_DECLARED), []
-    if faults := [fault for owner, member in declared if (fault := _fault(owner, member))]:
-        raise _error(faults)
+        raise SeamError(str(error).partition(" (/")[0]) from error
 
 
-def _error(faults: list[str]) -> SeamError:
-    return SeamError(
-        f"moe-plugin cannot attach to this build of vLLM {version('vllm')}: {'; '.join(faults)}. "
-        "Install a released vLLM that the plugin supports, or set MOE_PLUGIN_MODE=off to run "
-        "without the plugin."
-    )
+def check(section: str) -> None:
+    modules = [name for name in SEAMS[section] if section != "loaded" or name in sys.modules]
+    if faults := [fault for name in modules for fault in _faults(section, name)]:
+        raise SeamError(*faults)
 
 
-def _fault(owner: Any, member: str) -> str | None:
-    name, is_function, listed = member.rstrip(")").partition("(")
-    place = f"{owner.__name__}.{name}"
-    if not (hasattr(owner, name) or (not is_function and name in _instance_attributes(owner))):
-        return f"{place} is missing"
-    if not is_function:
+@functools.cache  # once, before the adapter may have wrapped anything
+def _faults(section: str, module_name: str) -> list[str]:
+    module, faults = import_module(module_name), []
+    for name, members in SEAMS[section][module_name].items():
+        if owner := getattr(module, name.rstrip("?"), None) if name else module:
+            faults += filter(None, (_fault(owner, *member) for member in MEMBER.findall(members)))
+        elif not name.endswith("?"):
+            faults.append(f"{module_name}.{name} is missing")
+    return faults
+
+
+def _fault(owner: Any, name: str, listed: str) -> str | None:
+    found = functools.reduce(lambda at, part: getattr(at, part, ABSENT), name.split("."), owner)
+    if found is ABSENT and (listed or name not in _instance_attributes(owner)):
+        return f"{owner.__name__}.{name} is missing"
+    if not listed:
         return None
-    wanted = listed.replace(",", " ").split()
-    parameters = inspect.signature(getattr(owner, name)).parameters.values()
+    wanted, parameters = re.findall(r"\w+", listed), inspect.signature(found).parameters.values()
     named = [p for p in parameters if p.name != "self" and "VAR" not in p.kind.name]
     if [p.name for p in named if p.name in wanted or p.default is p.empty] != wanted:
-        return f"{place} takes ({', '.join(p.name for p in named)}), and not ({listed})"
+        takes = ", ".join(p.name for p in named)
+        return f"{owner.__name__}.{name} takes ({takes}), and not ({', '.join(wanted)})"
     return None
 
 
-def _instance_attributes(owner: Any) -> set[str]:
-    """The fields that a class declares, and the attributes that its constructors set."""
-    names: set[str] = set()
+def _instance_attributes(owner: Any) -> Iterator[Any]:
+    """A class's fields, and what its methods set: by assignment, or by a name in a string."""
     for cls in getattr(owner, "__mro__", ()):
-        names.update(vars(cls).get("__annotations__", ()))
-        if inspect.isfunction(constructor := inspect.unwrap(cls.__init__)):
-            steps = dis.get_instructions(constructor)
-            names.update(step.argval for step in steps if step.opname == "STORE_ATTR")
-    return names
+        yield from vars(cls).get("__annotations__", ())
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            code = inspect.unwrap(method).__code__
+            yield from code.co_consts
+            yield from (s.argval for s in dis.get_instructions(code) if s.opname == "STORE_ATTR")

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moe_plugin.audit import rule
 from moe_plugin.audit.fit import FACTOR_TOLERANCE, PLAIN_NOISE, errors, fit, same
-from moe_plugin.audit.oracle import Oracle, unmeasurable_on_error
+from moe_plugin.audit.oracle import Oracle
 from moe_plugin.audit.probe import Probe
-from moe_plugin.audit.site import Unmeasurable
+from moe_plugin.audit.site import Unmeasurable, unmeasurable_on_error
 
 TYPICAL_ERROR = 0.012  # of the median token. A bias of spread 0.02 in the weights gives 0.02.
 WORST_ERROR = 0.05

@@ -1,7 +1,6 @@
 """One layer's reference with its weights: what the block should give, and how it should route."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,9 +17,9 @@ from moe_plugin.audit.reference.base import ExpertsCall, Reference, SharedCall
 from moe_plugin.audit.reference.keyed import KeyedBlock
 from moe_plugin.audit.reference.library import reference_for
 from moe_plugin.audit.rule import Rule, find_rule, shares
-from moe_plugin.audit.site import Broken, Site, Unmeasurable
+from moe_plugin.audit.site import Broken, Site, Unmeasurable, unmeasurable_on_error
 from moe_plugin.audit.weights import Weights, layer_number
-from moe_plugin.log import logger, summary
+from moe_plugin.log import logger
 
 TOKENS = 272  # past 256, where servers and kernels commonly change their ways
 MOST_DRAWS = 16
@@ -39,18 +38,6 @@ class Answer:
     weights: Tensor
     ids: Tensor
     logits: Tensor | None
-
-
-@contextmanager
-def unmeasurable_on_error(what: str) -> Iterator[None]:
-    """Code that cannot run outside a real forward pass is unmeasured, not wrong."""
-    try:
-        yield
-    except (Broken, Unmeasurable):
-        raise
-    except Exception as error:  # a model's code or a kernel may raise anything
-        logger.debug("moe-plugin: %s failed", what, exc_info=True)
-        raise Unmeasurable(f"{what} failed with {summary(error)}") from error
 
 
 def noise(*shape: int, seed: int, device: torch.device) -> Tensor:

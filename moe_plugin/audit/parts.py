@@ -11,9 +11,9 @@ from torch import Tensor
 
 from moe_plugin.audit import checkpoint, stored
 from moe_plugin.audit.fit import errors, fit, same
-from moe_plugin.audit.oracle import Oracle, noise, unmeasurable_on_error
+from moe_plugin.audit.oracle import Oracle, noise
 from moe_plugin.audit.reference.base import DOWN_NAMES, Tensors
-from moe_plugin.audit.site import Broken, Shard
+from moe_plugin.audit.site import Broken, Shard, unmeasurable_on_error
 from moe_plugin.audit.weights import ALL, layer_number
 
 TOKENS = 16

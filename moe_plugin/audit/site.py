@@ -1,5 +1,7 @@
 """What the audit may see of a served MoE block, and do to it. `adapter/blocks` provides it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from moe_kernels import Routing
 from moe_plugin.audit.checkpoint import Checkpoint
+from moe_plugin.log import logger, summary
 
 
 class Unmeasurable(Exception):
@@ -24,6 +27,21 @@ class Broken(Exception):
     def __init__(self, message: str, gain: float = 1.0) -> None:
         super().__init__(message)
         self.gain = gain
+
+
+@contextmanager
+def unmeasurable_on_error(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Code that cannot run outside a real forward pass is unmeasured, not wrong.
+
+    Without `kinds` this takes any error, so it goes only around a model's own code.
+    """
+    try:
+        yield
+    except (Broken, Unmeasurable):
+        raise
+    except kinds or Exception as error:  # noqa: B030
+        logger.debug("moe-plugin: %s failed", what, exc_info=True)
+        raise Unmeasurable(f"{what} failed with {summary(error)}") from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,13 +8,16 @@ import torch
 from moe_plugin.audit import keys
 from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import Measurement, measure
-from moe_plugin.audit.oracle import Oracle, unmeasurable_on_error
+from moe_plugin.audit.oracle import Oracle
 from moe_plugin.audit.parts import compare_parts
 from moe_plugin.audit.repairs import contradiction, repair, restore_bias
 from moe_plugin.audit.report import Finding, Verdict
-from moe_plugin.audit.site import Broken, Site, Unmeasurable
+from moe_plugin.audit.site import Broken, Site, Unmeasurable, unmeasurable_on_error
 
 MOST_REPAIRS = 4  # the bias, the choice of experts, the model's factor, the kernel's
+# What a config or a tensor of an unknown form makes the audit's own steps raise. A missing
+# attribute is not among them: that means a vLLM that we do not know, and stops the start.
+MISFITS = (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
 USE_BFLOAT16 = "Serve with --dtype bfloat16"
 REPORT_IT = "Try another --moe-backend or quantization, and report this to vLLM"
 
@@ -33,7 +36,7 @@ def audit(
     models_dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with unmeasurable_on_error("the audit"):
+        with unmeasurable_on_error("the audit", *MISFITS):
             return run.judge()
     except Broken as fault:
         if run.measured is not None:

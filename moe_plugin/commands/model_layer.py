@@ -12,7 +12,7 @@ from moe_kernels import Layer, formats, reference
 from moe_kernels.formats.e4m3 import refined_block
 from moe_plugin import settings
 from moe_plugin.log import reason_of
-from moe_plugin.model_config import ConfigError, read_config
+from moe_plugin.model_config import BUILD_ERRORS, ConfigError, read_config
 
 
 def model_layer(model: str, arguments: argparse.Namespace, label: str | None = None) -> Layer:
@@ -43,7 +43,7 @@ def build(model: str, arguments: argparse.Namespace, label: str | None = None) -
             layer = describe(plain, None if label else own, **options)
         except ConfigError:
             raise
-        except Exception as error:  # a model's code may raise anything at a config it cannot take
+        except BUILD_ERRORS as error:
             raise ConfigError(f"vLLM cannot build {model}: {reason_of(error)}") from None
     split = f"-{'ep' if whole_experts else 'tp'}{ranks}" if ranks > 1 else ""
     return in_format(replace(layer, name=model + split), label)

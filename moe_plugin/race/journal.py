@@ -64,7 +64,7 @@ class Journal:
             result = work()
         except Unavailable as error:
             result = {"skipped": str(error)}
-        except Exception as error:  # a peer or a compiler may raise anything
+        except Exception as error:  # noqa: BLE001 - a peer or a compiler may raise anything
             result = {"error": summary(error)[:300]}
             if not isinstance(error, KernelMismatch):
                 sys.excepthook(type(error), error, error.__traceback__)

@@ -41,7 +41,7 @@ def time_calls(calls: Sequence[Call], graph: bool) -> tuple[float, Any]:
     try:
         with torch.cuda.graph(captured):
             first = _run(calls)
-    except Exception as error:  # the stream and the allocator may be left capturing
+    except RuntimeError as error:  # the stream and the allocator may be left capturing
         raise DeviceLost(f"graph capture failed: {error.__context__ or error}") from error
     for tensor in tree_leaves(first):
         tensor.zero_()  # a launch that escaped the capture must not leave a right answer behind

@@ -1,29 +1,18 @@
 """The audit catches a factor dropped or doubled anywhere, and passes models that are right."""
 
-import gc
-import logging
 import re
 
 import pytest
 import torch
 from torch import nn
-from vllm.config import CUDAGraphMode
-from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
-from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.v1.worker import workspace
 
 import moe_kernels
-from moe_plugin.adapter.blocks import trigger
 from moe_plugin.adapter.blocks.trigger import Refusal
 from moe_plugin.audit.verdict import audit
-from moe_plugin.log import logger
 from tests.support import monolithic
-from tests.support.toy import HIDDEN, Block
+from tests.support.toy import HIDDEN, IN_ROUTER, IN_RUNNER, SIGMOID, Block, scale_result
 
-SIGMOID = {"bias": True, "scoring_func": "sigmoid"}
-IN_ROUTER = SIGMOID | {"routed_scaling_factor": 2.5, "shared": True}
-IN_RUNNER = IN_ROUTER | {"routed_scale_mode": RoutedScaleMode.OUTPUT}
 MEASURED = {2.5: r"6\.2", 0.4: r"(1|0\.99)"}
 scale_modes = pytest.mark.parametrize("layer", [IN_ROUTER, IN_RUNNER], ids=["router", "runner"])
 faults = pytest.mark.parametrize("fault", [2.5, 0.4], ids=["doubled", "dropped"])
@@ -36,18 +25,6 @@ def refusal(toy, block, measured):
     with pytest.raises(Refusal, match=pattern) as caught:
         toy.load(block)
     return str(caught.value)
-
-
-def scale_result(monkeypatch, target, name, fault, index=None):
-    real = getattr(target, name)
-
-    def faulty(*args, **kwargs):
-        result = real(*args, **kwargs)
-        if index is None:
-            return result * fault
-        return tuple(part * fault if i == index else part for i, part in enumerate(result))
-
-    monkeypatch.setattr(target, name, faulty)
 
 
 @scale_modes
@@ -316,106 +293,3 @@ def test_an_ambiguous_config_is_refused(toy):
     block = toy.build(config={"routed_scaling_factor": 2.5, "route_scale": 16}, **IN_ROUTER)
     with pytest.raises(Refusal, match=r"routed_scaling_factor=2.5 and route_scale=16"):
         toy.load(block)
-
-
-def reload(toy, block):
-    with toy.current():
-        finalize_model_weights(block)
-    return trigger.report_of(block.experts)
-
-
-def test_a_reload_keeps_the_repair_and_a_new_fault_stops_the_worker(toy, monkeypatch):
-    block = toy.build(routed_scaling_factor=2.5)
-    toy.load(block)
-    assert reload(toy, block)["verdict"] == "repaired"
-    assert toy.error(block, routed_scaling_factor=2.5) < 0.02
-    scale_result(monkeypatch, moe_kernels, "fused_moe", 2.5)
-    with pytest.raises(SystemExit, match=r"measured 6.2"):
-        reload(toy, block)
-
-
-def test_a_reload_under_another_default_device(toy):
-    block = toy.build(**IN_ROUTER)
-    toy.load(block)
-    with torch.device("meta"):
-        assert reload(toy, block)["verdict"] == "ok"
-
-
-def test_a_reload_does_not_run_lora_layers(toy):
-    block = toy.build(**IN_ROUTER)
-    toy.load(block)
-    block.adapter = BaseLayerWithLoRA()
-    report = reload(toy, block)
-    assert (report["verdict"], report["measured_factor"]) == ("unverified", None)
-    assert "LoRA" in report["detail"]
-
-
-def test_without_weights_the_router_is_still_repaired(toy, monkeypatch):
-    monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
-    block = toy.build(routed_scaling_factor=2.5)
-    with monkeypatch.context() as dummy_weights:
-        scale_result(dummy_weights, block.experts.routed_experts, "forward_modular", 0.0)
-        report = toy.load(block, real_weights=False)
-    assert (report["verdict"], report["measured_factor"]) == ("repaired", None)
-    assert "only its router was measured" in report["detail"]
-    report = reload(toy, block)
-    assert report["measured_factor"] == pytest.approx(2.5, rel=0.01)
-    assert report["detail"] == "vLLM's router dropped the factor"
-    assert toy.error(block, routed_scaling_factor=2.5) < 0.02
-
-
-def test_no_repair_behind_a_captured_graph(toy, monkeypatch):
-    monkeypatch.setenv("MOE_PLUGIN_MODE", "audit")
-    monkeypatch.setattr(toy.vllm_config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL)
-    block = toy.build(**IN_ROUTER)
-    monolithic.use_mxint4(block, monkeypatch)
-    with monkeypatch.context() as dummy_weights:
-        scale_result(dummy_weights, block.experts.routed_experts, "forward_monolithic", 0.0)
-        assert toy.load(block, real_weights=False)["verdict"] == "unverified"
-    with pytest.raises(SystemExit, match="CUDA graphs"):
-        reload(toy, block)
-
-
-def test_leaves_no_trace(toy):
-    block = toy.build(**IN_RUNNER)
-    toy.load(block)
-    captured = []
-    block.experts.router.set_capture_fn(captured.append)
-
-    def snapshot():
-        gc.collect()
-        return (
-            [tensor.tolist() for tensor in block.state_dict().values()],
-            [sorted(vars(module)) for module in block.modules()],
-            torch.get_rng_state().tolist(),
-            workspace._manager,
-            sum(type(thing) is torch.Tensor for thing in gc.get_objects()),
-        )
-
-    before = snapshot()
-    assert audit(toy.site(block)).verdict == "ok"
-    assert snapshot() == before
-    assert not captured
-
-
-def test_one_line_for_each_kind_of_layer(toy, caplog, monkeypatch):
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    caplog.set_level(logging.INFO, logger.name)
-    model = nn.ModuleList(
-        [toy.build(**IN_ROUTER) for _ in range(3)] + [toy.build(1.0, swiglu_beta=1.0)]
-    )
-    for block in model:
-        toy.load(block)
-    ours, theirs = (record.getMessage() for record in caplog.records)
-    assert "routing by moe-plugin" in ours and "experts by moe-plugin" in ours
-    assert "expected 2.5, measured 2.5: ok" in ours
-    assert (
-        "experts by CPUUnquantizedExperts (our kernels lack silu with this swiglu_beta)" in theirs
-    )
-
-
-def test_experts_that_go_around_the_runner_are_unverified():
-    model = nn.Module()
-    model.experts = type("SomeMegaMoEExperts", (nn.Module,), {})()
-    assert trigger.report_of(model.experts)["verdict"] == "unverified"

@@ -8,6 +8,7 @@ from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.model_loader import get_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -20,6 +21,9 @@ from moe_plugin.audit.site import Source
 HIDDEN = 128
 EXPERTS = 16
 TOP_K = 4
+SIGMOID = {"bias": True, "scoring_func": "sigmoid"}
+IN_ROUTER = SIGMOID | {"routed_scaling_factor": 2.5, "shared": True}
+IN_RUNNER = IN_ROUTER | {"routed_scale_mode": RoutedScaleMode.OUTPUT}
 _numbers = itertools.count()
 
 
@@ -126,3 +130,15 @@ def sites_of(model, vllm_config):
 
 def reports(sites):
     return [trigger.report_of(site.runner) for site in sites]
+
+
+def scale_result(monkeypatch, target, name, fault, index=None):
+    real = getattr(target, name)
+
+    def faulty(*args, **kwargs):
+        result = real(*args, **kwargs)
+        if index is None:
+            return result * fault
+        return tuple(part * fault if i == index else part for i, part in enumerate(result))
+
+    monkeypatch.setattr(target, name, faulty)

@@ -9,33 +9,16 @@ import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group, get_tp_group
-from vllm.distributed.parallel_state import GroupCoordinator
-from vllm.forward_context import ForwardContext, create_forward_context, override_forward_context
+from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     make_moe_prepare_and_finalize_no_dp_ep,
 )
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
-from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.blocks.local_batches import LocalBatches
 from moe_plugin.adapter.layers.device import own_workspace
 from moe_plugin.audit.site import Unmeasurable
 from moe_plugin.patching import patched
-
-seams.need(
-    BaseRouter,
-    "capture_fn",
-    "eplb_state",
-    "_validate_eplb_state()",
-    "_apply_eplb_mapping(topk_ids)",
-)
-seams.need(RoutedExperts, "routing_sink", "expert_map")
-seams.need(SharedExperts, "_output")
-seams.need(GroupCoordinator, "device_communicator", "world_size", "rank_in_group")
-seams.need(ForwardContext, "all_moe_layers", "is_padding")
 
 
 class Alike:

@@ -15,25 +15,11 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStreamerLoader
 from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
 
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.blocks import sources, tensors, trigger
 from moe_plugin.adapter.blocks.written import Marks
 from moe_plugin.audit.report import Finding
 from moe_plugin.audit.site import Source
 from moe_plugin.audit.weights import homeless_bias
-
-seams.need(
-    BaseModelLoader,
-    "create_model",
-    "load_model(vllm_config, model_config)",
-    "reload_model(vllm_config, model_config, model)",
-)
-seams.need(
-    DefaultModelLoader,
-    "load_weights(model, model_config)",
-    "get_all_weights(model_config, model)",
-    "_prepare_weights",
-)
 
 
 def install() -> None:

@@ -7,15 +7,6 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 
-from moe_plugin.adapter import seams
-
-seams.need(
-    BatchedPrepareAndFinalize,
-    "__init__(max_num_tokens, num_local_experts, num_dispatchers, rank)",
-    "prepare(a1, topk_weights, topk_ids, num_experts, expert_map, apply_router_weight_on_input, "
-    "quant_config, defer_input_quant)",
-)
-
 
 class LocalBatches(BatchedPrepareAndFinalize):
     """vLLM's own stand-in, with the shapes and types that the real exchange gives the experts."""

@@ -10,18 +10,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, rms_norm
 from vllm.distributed import get_tp_group
 from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.routing_simulator_router import (
     RoutingSimulatorRouter,
 )
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from moe_kernels import Routing
 from moe_plugin import quirks
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.blocks import tensors
 from moe_plugin.adapter.blocks.facts import facts_of
 from moe_plugin.adapter.blocks.isolation import Alike, isolated, physical_experts
@@ -29,27 +24,9 @@ from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.routers import PluginRouter, routing_of
 from moe_plugin.audit import calling
 from moe_plugin.audit.factor import KEYS
-from moe_plugin.audit.oracle import unmeasurable_on_error
 from moe_plugin.audit.reference.base import down_projection, shared_mlp
-from moe_plugin.audit.site import Source, Trace, Unmeasurable
+from moe_plugin.audit.site import Source, Trace, Unmeasurable, unmeasurable_on_error
 from moe_plugin.patching import patched
-
-seams.need(MoERunner, "layer_name", "moe_config", "routed_scale_mode", "_forward_impl")
-seams.need(
-    RoutedExperts,
-    *("top_k", "e_score_correction_bias", "routed_scaling_factor"),
-    "forward_monolithic(x, router_logits)",
-)
-seams.need(
-    FusedMoEMethodBase, "is_monolithic", "moe_kernel", "skip_forward_padding", "topk_indices_dtype"
-)
-seams.need(
-    FusedMoEConfig,
-    *("in_dtype", "router_logits_dtype", "max_num_tokens", "skip_final_all_reduce"),
-    *("hidden_dim_unpadded", "intermediate_size_per_partition_unpadded", "num_logical_experts"),
-    *("sp_size", "is_sequence_parallel", "tp_rank", "ep_rank", "activation", "swiglu_limit"),
-)
-seams.need(RowParallelLinear, "reduce_results", "tp_size", "tp_rank", "input_size_per_partition")
 
 NORM_EPS = 1e-6
 CERTAIN = 30.0  # a logit whose score is 1, beside others of its negative
@@ -290,12 +267,8 @@ class VllmSite:
 
     @contextmanager
     def _alone(self, what: str, tokens: int, needs_experts: bool = True) -> Iterator[Alike]:
-        with (
-            unmeasurable_on_error(what),
-            isolated(
-                self.runner, self.vllm_config, self.facts.device, tokens, needs_experts
-            ) as peers,
-        ):
+        alone = isolated(self.runner, self.vllm_config, self.facts.device, tokens, needs_experts)
+        with alone as peers, unmeasurable_on_error(what):
             yield peers
 
     @contextmanager

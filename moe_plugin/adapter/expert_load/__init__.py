@@ -8,8 +8,6 @@ from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 from moe_plugin import settings
 from moe_plugin.adapter import seams
 
-seams.need(WorkerWrapperBase, "init_device()")
-
 
 def install() -> None:
     WorkerBase.moe_plugin_load = _report
@@ -21,13 +19,8 @@ def install() -> None:
     def init_device_and_count(wrapper: Any) -> None:
         init_device(wrapper)
         worker = wrapper.worker
-        # A server that does not count needs none of these parts of vLLM.
-        with seams.checked():
+        with seams.checked("counting"):
             from moe_plugin.adapter.expert_load.worker import Counting
-
-            seams.need(type(worker), "compile_or_warm_up_model()", "get_draft_model()")
-            runner = type(worker.model_runner)
-            seams.need(runner, "prepare_inputs", "execute_model", "max_num_tokens")
         worker.moe_plugin_counting = Counting(worker)
 
     WorkerWrapperBase.init_device = init_device_and_count

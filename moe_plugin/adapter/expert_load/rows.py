@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm.forward_context import DPMetadata, ForwardContext
-
-from moe_plugin.adapter import seams
-
-seams.need(ForwardContext, "dp_metadata", "batch_descriptor")
-seams.need(DPMetadata, "local_sizes")
+from vllm.forward_context import ForwardContext
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     RoutedExpertsCaptureSource,
     RoutedExpertsSink,
@@ -21,15 +20,10 @@ from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.worker.ubatching import dbo_current_ubatch_token_offset
 
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.expert_load.counter import Counter
 from moe_plugin.adapter.expert_load.rows import Share
 from moe_plugin.log import logger
 from moe_plugin.quirks import BYPASSES_RUNNER
-
-seams.need(BaseRouter, "capture_fn")
-seams.need(RoutedExperts, "routing_sink")
-seams.need(RoutedExpertsSink, "__init__(moe_config, capture_fn)", "capture_fn")
 
 REPEATED = "it runs more than once for each token"
 

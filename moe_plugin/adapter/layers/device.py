@@ -12,12 +12,8 @@ from vllm.v1.worker import workspace
 
 from moe_kernels import runs_triton
 from moe_plugin import settings
-from moe_plugin.adapter import seams
 from moe_plugin.patching import patched
 from moe_plugin.race.trial import attempt
-
-seams.need(workspace, "_manager", "_workspace_lane")
-seams.need(workspace.WorkspaceManager, "__init__(device, num_lanes)", "is_locked()")
 
 OLDEST_GPU = 80  # the compute capability from which our kernels compile
 T = TypeVar("T")

@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import Tensor
 from vllm import envs
-from vllm.model_executor.layers.fused_moe import modular_kernel as mk
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
@@ -21,22 +19,8 @@ from vllm.v1.worker.ubatching import dbo_enabled
 import moe_kernels
 from moe_kernels import Experts, tiles
 from moe_plugin import quirks, settings
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import device, readers
 from moe_plugin.race.speed import EVERY_COUNT, Ranges, within
-
-seams.need(mk.FusedMoEKernel, "fused_experts", "prepare_finalize", "is_monolithic")
-seams.need(
-    mk.FusedMoEExpertsModular,
-    "post_gemm2_hook",
-    "activation_config",
-    "workspace_shapes(M, N, K, topk, global_num_experts, local_num_experts, expert_tokens_meta, "
-    "activation)",
-    "apply(output, hidden_states, w1, w2, topk_weights, topk_ids, activation, global_num_experts, "
-    "expert_map, a1q_scale, a2_scale, workspace13, workspace2, expert_tokens_meta, "
-    "apply_router_weight_on_input)",
-)
-seams.need(FusedMoEConfig, "use_deferred_moe_finalize", "use_batched_activation_format")
 
 ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 

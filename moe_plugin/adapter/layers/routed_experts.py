@@ -9,19 +9,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 import moe_kernels
 from moe_kernels.formats.e4m3 import read_scale
 from moe_kernels.fp8 import cdiv
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import formats, int4_layout, splits
 from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.patching import patched
-
-seams.need(
-    RoutedExperts,
-    *("quant_method", "moe_config", "expert_map", "expert_map_manager", "forward_monolithic"),
-    "apply_router_weight_on_input",
-    "forward_modular(x, topk_weights, topk_ids)",
-    "_get_quant_method(prefix, quant_config, moe_config)",
-    "weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)",
-)
 
 
 # compressed-tensors finds its targets by class name, so this one must contain "RoutedExperts".

@@ -20,24 +20,9 @@ from vllm.platforms import current_platform
 import moe_kernels
 from moe_kernels import Layer, Routing
 from moe_plugin import settings
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import device
 from moe_plugin.race.speed import EVERY_COUNT, Ranges, Speed, our_ranges, within
 from moe_plugin.race.trial import Failed
-
-seams.need(
-    BaseRouter,
-    *("top_k", "global_num_experts", "eplb_state", "masks_padding", "bias_vl"),
-    *("capture_fn", "_routing_replay_out", "register_oot"),
-    "_compute_routing(hidden_states, router_logits, indices_type, input_ids)",
-)
-# These are read with a default, so a new name would silently change the routing.
-seams.need(FusedTopKRouter, "scoring_func", "renormalize")
-_BIASED = ("scoring_func", "renormalize", "routed_scaling_factor", "e_score_correction_bias")
-seams.need(FusedTopKBiasRouter, *_BIASED, "_hash_indices_table", "num_fused_shared_experts")
-seams.need(
-    GroupedTopKRouter, *_BIASED, "num_expert_group", "topk_group", "num_fused_shared_experts"
-)
 
 TRIAL_TOKENS = 64
 _failures: dict[Any, str | None] = {}  # why each kind of routing failed its trial, if it did

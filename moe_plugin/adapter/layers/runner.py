@@ -8,19 +8,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 
 import moe_kernels
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.adapter.layers.routers import PluginRouter
 from moe_plugin.adapter.layers.settle import settle
-
-seams.need(
-    MoERunner,
-    *("router", "routed_experts", "gate", "routed_input_transform", "routed_scaling_factor"),
-    *("_shared_experts", "shared_experts", "is_monolithic", "process_weights_after_loading()"),
-    "_maybe_apply_shared_experts(shared_experts_input, order)",
-    "_apply_quant_method(hidden_states, router_logits, shared_experts_input, input_ids, "
-    "shared_experts_overlapping, hidden_states_scale)",
-)
 
 
 class PluginMoERunner(MoERunner):

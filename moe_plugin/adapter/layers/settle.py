@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from moe_kernels import reference
 from moe_plugin import settings
+from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import device
 from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.adapter.layers.own_classes import adopt
@@ -65,6 +66,7 @@ def settle(runner: Any, vllm_config: Any) -> None:
     The first call decides, together with the other ranks. After a reload the decision stands,
     because CUDA graphs have captured it.
     """
+    seams.check("loaded")
     layer, router = runner.routed_experts, runner.router
     adopt(layer)
     if not (isinstance(layer, PluginRoutedExperts) or isinstance(router, PluginRouter)):

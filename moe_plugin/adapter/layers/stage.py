@@ -17,13 +17,11 @@ from vllm.forward_context import (
 )
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
-from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.utils import flashinfer
 
 import moe_kernels
 from moe_kernels import Layer, Routing, fp8, selftest
 from moe_kernels.shapes import Inputs
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers.device import current_device, own_workspace
 from moe_plugin.adapter.layers.experts import Beside
 from moe_plugin.adapter.layers.routers import PluginRouter, example_routing
@@ -31,17 +29,6 @@ from moe_plugin.patching import patched
 from moe_plugin.race import contest
 from moe_plugin.race.contest import Heat
 from moe_plugin.race.speed import EVERY_COUNT, Ranges
-
-seams.need(no_dp_ep, "_quantize_input(a1, quant_config, defer_input_quant)")
-seams.need(
-    SharedExperts, "_layer", "_output", "maybe_forward_async(shared_experts_input)", "wait()"
-)
-seams.need(
-    mk.FusedMoEKernelModularImpl,
-    "_fused_experts(in_dtype, a1q, a1q_scale, w1, w2, topk_weights, topk_ids, activation, "
-    "global_num_experts, local_num_experts, expert_map, apply_router_weight_on_input, "
-    "expert_tokens_meta)",
-)
 
 CPU_CHECKED_TOKENS = 20  # past the paths for few tokens; on a CPU no variant follows the size
 CPU_CHECKED_EXPERTS = 2  # the reference is slow on a CPU, and all experts run the same code

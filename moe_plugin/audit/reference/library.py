@@ -5,6 +5,7 @@ import importlib
 import re
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,8 +27,7 @@ from moe_plugin import quirks
 from moe_plugin.audit import keys
 from moe_plugin.audit.reference import remote
 from moe_plugin.audit.reference.base import ExpertsCall, Reference, Tensors
-from moe_plugin.audit.site import Source
-from moe_plugin.log import logger
+from moe_plugin.audit.site import Source, Unmeasurable, unmeasurable_on_error
 
 LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 # The ways in which checkpoints name a layer. Some of transformers' renamings need one of them.
@@ -40,7 +40,10 @@ _built: weakref.WeakKeyDictionary[Source, dict[int, Reference]] = weakref.WeakKe
 def references(source: Source) -> dict[int, Reference]:
     """The model's MoE blocks by their layers' numbers. Empty if there is no code for it."""
     if source not in _built:
-        _built[source] = dict(_blocks(source))
+        model = None
+        with suppress(Unmeasurable), unmeasurable_on_error("building transformers' model"):
+            model = _model(source)
+        _built[source] = {} if model is None else dict(_blocks(source, model))
     return _built[source]
 
 
@@ -144,24 +147,17 @@ class WeighedInputBlock(TransformersBlock):
         return torch.func.functional_call(self.experts, self._as_first(tensors), x * weights)
 
 
-def _blocks(source: Source) -> Iterator[tuple[int, Reference]]:
-    try:
-        with torch.device("meta"), no_init_weights(), torch.random.fork_rng([]):
-            config = _config(source)
-            if config is not None:
-                model = _model_class(config)._from_config(
-                    config,
-                    dtype=torch.float32,
-                    attn_implementation="eager",
-                    experts_implementation="eager",
-                )
-            elif source.trusted and "auto_map" in source.config:
-                model = remote.build(source)
-            else:
-                return
-    except Exception:  # a config class or a model's own code may raise anything
-        logger.debug("moe-plugin: transformers cannot build this model", exc_info=True)
-        return
+def _model(source: Source) -> Any:
+    """With no weights. None if there is no code for it."""
+    with torch.device("meta"), no_init_weights(), torch.random.fork_rng([]):
+        if (config := _config(source)) is None:
+            return remote.build(source) if source.trusted and "auto_map" in source.config else None
+        return _model_class(config)._from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+
+
+def _blocks(source: Source, model: Any) -> Iterator[tuple[int, Reference]]:
     outer = [*(source.config.get("architectures") or ()), source.config.get("model_type")]
     inner = [type(model).__name__, _model_type(type(model.config))]
     names = Names([*filter(None, outer), *inner, "qwen2_moe"])

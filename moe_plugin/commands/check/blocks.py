@@ -15,7 +15,7 @@ from moe_plugin.adapter.blocks.site import VllmSite
 from moe_plugin.audit import keys
 from moe_plugin.audit.verdict import audit
 from moe_plugin.log import reason_of
-from moe_plugin.model_config import ConfigError, read_config
+from moe_plugin.model_config import BUILD_ERRORS, ConfigError, read_config
 from moe_plugin.quirks import NEEDS_GPU_EXPERTS
 
 WIDTH = 32  # of every MLP, on each rank
@@ -38,7 +38,7 @@ def compare(folder: Path, model: str, options: dict[str, Any]) -> list[dict[str,
         options |= {"moe_backend": "triton", "max_num_batched_tokens": 8, "max_num_seqs": 1}
     try:
         vllm_config = offline.configure(folder, **options)
-    except Exception as error:  # vLLM and transformers refuse a config in many ways
+    except BUILD_ERRORS as error:
         raise ConfigError(
             f"vLLM does not take the config of {model}: {reason_of(error)}"
         ) from error
@@ -92,7 +92,7 @@ def _kinds(model: str, load: sources.Load) -> list[tuple[Any, Any, int]]:
     try:
         built = offline.construct(vllm_config)
         runners = offline.runners(built)
-    except Exception as error:  # a model's code may raise anything
+    except BUILD_ERRORS as error:
         if vllm_config.model_config.is_moe or "top_k" in keys.stated(load.source.config):
             raise ConfigError(f"vLLM cannot build {model} on a CPU: {reason_of(error)}") from error
     if not runners:

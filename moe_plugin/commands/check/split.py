@@ -7,6 +7,7 @@ import torch
 
 from moe_plugin.adapter import offline
 from moe_plugin.log import reason_of
+from moe_plugin.model_config import BUILD_ERRORS
 
 ONE_RANK = {"tensor_parallel_size": 1, "enable_expert_parallel": False}
 
@@ -31,7 +32,7 @@ def _failures(folder: Path, options: dict[str, Any]) -> dict[str, str | None]:
         vllm_config = offline.configure(folder, **options)
         with offline.as_rank(vllm_config), torch.device("meta"):
             offline.construct(vllm_config, parts)
-    except Exception as error:  # a model's code may raise anything
+    except BUILD_ERRORS as error:
         return {reason_of(error): None}
     return {reason: reason.partition(":")[0] for reason in sorted(parts)}
 

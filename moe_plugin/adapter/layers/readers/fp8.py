@@ -3,15 +3,11 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from moe_kernels.formats.e4m3 import BLOCK_WIDTHS, E4m3
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers import formats
 from moe_plugin.adapter.layers.readers.layouts import Unreadable, row_order
-
-seams.need(FusedMoEExperts, "w1_scale", "w2_scale")
 
 METHODS = formats.FP8_CHECKPOINT_METHODS + formats.FP8_ONLINE_METHODS
 

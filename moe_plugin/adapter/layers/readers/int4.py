@@ -2,13 +2,8 @@
 
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
-
 from moe_kernels.formats.int4 import GROUP_SIZES, Int4
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers.readers.layouts import Unreadable, packed
-
-seams.need(FusedMoEExperts, "w1_zp", "w2_zp")
 
 COMPRESSED_TENSORS = "CompressedTensorsWNA16MoEMethod"
 METHODS = (COMPRESSED_TENSORS, "AutoGPTQMoEMethod", "AutoAWQMoEMethod", "MoeWNA16Method")

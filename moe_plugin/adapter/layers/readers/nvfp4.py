@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
-
-from moe_plugin.adapter import seams
 from moe_plugin.adapter.layers.readers.layouts import packed
-
-seams.need(FusedMoEExperts, "g1_alphas", "g2_alphas")
 
 METHODS = ("ModelOptNvFp4FusedMoE", "CompressedTensorsW4A4Nvfp4MoEMethod")
 
