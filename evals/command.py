@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from moe_plugin.commands.serve import DEFAULT_MODEL
+from moe_plugin.commands.tune import positive
 from moe_plugin.settings import SettingsError
 
 from . import command_name
@@ -108,12 +109,6 @@ def exit_code(passes: Callable[[], bool | None]) -> int:
     except Exception:  # noqa: BLE001 - a crash would exit with 1, which is a verdict
         traceback.print_exc()
     return ERROR
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _url(text: str) -> str:

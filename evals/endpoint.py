@@ -37,6 +37,10 @@ class Endpoint:
         response = self.send(STATUS)
         return None if response.status_code == httpx.codes.NOT_FOUND else self._json(response)
 
+    def layers(self) -> list[dict[str, Any]]:
+        """Those of every rank's status."""
+        return [layer for rank in self.call(STATUS)["ranks"] for layer in rank["layers"]]
+
     def start_time(self) -> str | None:
         """When the server's process started, which tells it from an earlier one at this URL."""
         lines = self.send("/metrics").text.splitlines()

@@ -1,12 +1,13 @@
 """Measuring one side, and keeping the result so that an interruption does not lose it."""
 
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from time import monotonic
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from moe_plugin.files import write_json
 
@@ -24,6 +25,11 @@ class Half:
     finished: str
     seconds: float
     results: Any
+
+
+class Saved(BaseModel):
+    key: dict[str, Any]
+    half: Half
 
 
 def measure_half(
@@ -53,11 +59,9 @@ def measure_half(
 
 
 def _load(path: Path, key: dict[str, Any]) -> Half | None:
-    if not path.exists():
-        return None
     try:
-        saved = json.loads(path.read_bytes())
-        return Half(**saved["half"]) if saved["key"] == key else None
-    except (ValueError, KeyError, TypeError):
+        saved = Saved.model_validate_json(path.read_bytes()) if path.exists() else None
+    except ValidationError:
         say(f"{path} is damaged, so this half runs again")
         return None
+    return saved.half if saved and saved.key == key else None

@@ -88,8 +88,7 @@ def confirm(name: Name, endpoint: Endpoint) -> str:
         )
     if name == "off":
         return f"{model}, stock vLLM"
-    layers = [layer for rank in status["ranks"] for layer in rank["layers"]]
-    if not layers:
+    if not (layers := endpoint.layers()):
         raise EvalError(f"the plugin found no MoE layer in {model}, so there is nothing to compare")
     kinds = [f"{count} layers: {kind}" for kind, count in Counter(map(_who_ran, layers)).items()]
     if all(layer["experts"] != OURS for layer in layers):

@@ -1,6 +1,7 @@
 """Our logger. vLLM configures only the loggers under its own name."""
 
 import logging
+from typing import Any
 
 logger = logging.getLogger("vllm.moe_plugin")
 
@@ -19,6 +20,12 @@ def reason_of(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:400]}"
 
 
+def first_fault(invalid: Any) -> str:
+    """Where one of pydantic's `ValidationError`s found its first fault, and what that is."""
+    first = invalid.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+
+
 def printable(text: str) -> str:
-    """With control characters spelled out, so that text from a config cannot drive a terminal."""
+    """With control characters spelled out, so that no config or server can drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -57,14 +57,18 @@ def read_file(path: Path) -> dict[str, Any]:
             f"vLLM will not read {path}, because it {fault or f'is in {encoding.upper()}'}. "
             "Save it as plain UTF-8."
         )
-    try:
-        config = json.loads(stored)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} cannot be read as JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ConfigError(f"{path} holds a JSON {type(config).__name__}, not an object")
-    check_limits(config)
+    check_limits(config := json_object(stored, path))
     return config
+
+
+def json_object(text: str | bytes, origin: object) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{origin} cannot be read as JSON: {error}") from error
+    if not isinstance(found, dict):
+        raise ConfigError(f"{origin} holds a JSON {type(found).__name__}, not an object")
+    return found
 
 
 def overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

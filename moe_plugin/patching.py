@@ -1,6 +1,7 @@
-"""Changing an object's attributes for a while."""
+"""Changing an object's attributes for a while, or a method for good."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,3 +18,13 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on a call of `owner`'s method is `wrapper(the original method, ...)`."""
+    real = getattr(owner, name)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(real, *args, **kwargs)
+
+    setattr(owner, name, functools.wraps(real)(wrapped))

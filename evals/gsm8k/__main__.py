@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ..command import exit_code, make_parser, make_sides, parse, positive
+from moe_plugin.commands.tune import positive
+
+from ..command import exit_code, make_parser, make_sides, parse
 from ..fingerprint import digest
 from ..halves import measure_half
 from .problems import SHOTS, load_problems

@@ -1,20 +1,26 @@
 """GSM8K's problems, from the hub or from two JSON Lines files."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel, Field, ValidationError
+
+from moe_plugin.log import first_fault
 from moe_plugin.model_config import HUB_ERRORS
 
 from ..errors import EvalError
 
 HUB_DATASET = ("openai/gsm8k", "main")
 SHOTS = 5
-FIELDS = ("question", "answer")
 FINAL_ANSWER = re.compile(r"#### -?[0-9][0-9.,]*\Z")
 
 Problem = dict[str, str]
+
+
+class _Line(BaseModel):
+    question: str = Field(pattern=r"\S")
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -53,19 +59,14 @@ def read_problems(path: Path, at_least: int = 1) -> list[Problem]:
 
 def _problem(line: str, place: str) -> Problem:
     try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise EvalError(
-            f"{place}, column {error.colno}: {error.msg}. Each line must be one JSON object."
-        ) from error
-    for field in FIELDS:
-        text = record.get(field) if isinstance(record, dict) else None
-        if not isinstance(text, str) or not text.strip():
-            raise EvalError(f'{place}: needs an object with text under "{field}"')
+        problem = _Line.model_validate_json(line)
+    except ValidationError as invalid:
+        needs = 'Each line must be one JSON object with text under "question" and "answer"'
+        raise EvalError(f"{place}: {first_fault(invalid)}. {needs}.") from invalid
     # lm_eval would mark every reply to such a problem wrong, on both sides.
-    if not FINAL_ANSWER.search(answer := record["answer"].strip()):
+    if not FINAL_ANSWER.search(answer := problem.answer.strip()):
         raise EvalError(f'{place}: the answer must end like "#### 42", not {answer[-20:]!r}')
-    return {"question": record["question"], "answer": answer}
+    return {"question": problem.question, "answer": answer}
 
 
 def _from_hub() -> tuple[list[Problem], list[Problem]]:

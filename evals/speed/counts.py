@@ -145,8 +145,7 @@ def _count(
 
     gate_up, down = (_rows_computed(rows, *heights) for heights in who.heights)
     computed = ((1 + layer.gated) * gate_up + down) / (2 + layer.gated)
-    stored = (part for name in ("w13", "w2") for part in experts.weights(name).tensors().values())
-    weights = int(rows.count_nonzero()) * sum(part.nbytes for part in stored) / layer.num_held
+    weights = int(rows.count_nonzero()) * experts.nbytes / layer.num_held
     handed = tokens * layer.hidden * experts.fp8_activations
     handed += pairs * layer.intermediate * who.inner_bytes
     outputs = 2 * pairs * layer.hidden * size * who.stores_outputs

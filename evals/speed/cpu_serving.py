@@ -22,6 +22,7 @@ from moe_plugin.commands.serve import DEFAULT_MODEL
 from moe_plugin.race.journal import Journal, Result
 
 from .. import server, w4a16
+from ..endpoint import Endpoint
 
 SMALL_CACHE = ["--kv-cache-memory-bytes", "512M"]  # so that all the servers fit in memory
 SHORT_PROMPT, LONG_PROMPT, STEPS, REQUESTS, ROUNDS = 16, 700, 48, 8, 3
@@ -93,15 +94,14 @@ def _served(arguments: list[str], log: Path) -> Iterator[tuple[Generate, Result]
     began = time.monotonic()
     with (
         server.serve([*arguments, *SMALL_CACHE], {}, log) as url,
-        httpx.Client(base_url=url, timeout=600, trust_env=False) as http,
+        httpx.Client(base_url=url, timeout=600, trust_env=False) as http,  # keeps its connections
         ThreadPoolExecutor(REQUESTS) as pool,
     ):
-        seconds = time.monotonic() - began
-        (rank,) = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
+        seconds, layers = time.monotonic() - began, Endpoint(url).layers()
         start = {
             "start_seconds": seconds,
-            "audit_seconds": sum(layer["audit_seconds"] for layer in rank["layers"]),
-            "experts": rank["layers"][0]["experts_reason"],
+            "audit_seconds": sum(layer["audit_seconds"] for layer in layers),
+            "experts": layers[0]["experts_reason"],
         }
 
         def complete(count: int, prompt: list[int]) -> None:

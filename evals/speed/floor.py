@@ -8,7 +8,7 @@ import torch
 from moe_kernels import fp8
 from moe_plugin.race import timing
 from moe_plugin.race.journal import Result
-from moe_plugin.race.workload import Case, weight_bytes
+from moe_plugin.race.workload import Case
 
 from .shared_expert import SharedCase
 
@@ -24,13 +24,10 @@ def demand(case: Case) -> Result:
     pairs = sum(len(ids) for ids in chosen) / len(chosen)
     traffic = 2 * first.x.nbytes + first.logits.nbytes
     shared = case.width / experts.intermediate if isinstance(case, SharedCase) else 0
+    products = (pairs + shared * case.tokens) * (2 + experts.gated)
     return {
-        "bytes": (distinct + shared) * weight_bytes(experts) / experts.num_local + traffic,
-        "operations": (pairs + shared * case.tokens)
-        * 2
-        * 3
-        * experts.hidden
-        * experts.intermediate,
+        "bytes": (distinct + shared) * experts.nbytes / experts.num_local + traffic,
+        "operations": 2 * products * experts.hidden * experts.intermediate,
         "unit": "fp8_per_us" if experts.fp8_activations else "bf16_per_us",
     }
 

@@ -14,12 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 
 from moe_plugin.race.journal import Journal, Result, Unavailable
 
 from .. import server
+from ..endpoint import Endpoint
 from ..errors import EvalError
 from . import bootstrap, models
 from .shapes import SHAPES
@@ -112,11 +112,8 @@ class Serving:
     def spread(self, name: str) -> Result:
         if self.toy and "kv_lora_rank" in models.MODELS[name]:
             raise Unavailable("it needs prefix caching, which vLLM's MLA lacks on a CPU")
-        with (
-            self._start(name, "on", SPREAD_ARGUMENTS, "spread") as wait,
-            _client(wait(TIMEOUT_SECONDS)) as http,
-        ):
-            return _spread(http, self.folder / name, self.toy)
+        with self._start(name, "on", SPREAD_ARGUMENTS, "spread") as wait:
+            return _spread(Endpoint(wait(TIMEOUT_SECONDS)), self.folder / name, self.toy)
 
     def _start(self, name: str, side: str, extra: str, log: str = "") -> Any:
         print(f"Serving {name}: {log or side}", flush=True)
@@ -131,15 +128,9 @@ class Serving:
         return server.starting(arguments, environment, model / f"{log or side}.log")
 
 
-def _client(url: str) -> httpx.Client:
-    return httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, trust_env=False)
-
-
 def _experts(url: str, side: str) -> list[str]:
     """Who computes the experts, and the audit's verdicts. Raises if it is the wrong server."""
-    with _client(url) as http:
-        ranks = http.get("/v1/moe/status").raise_for_status().json()["ranks"]
-    layers = [layer for rank in ranks for layer in rank["layers"]]
+    layers = Endpoint(url).layers()
     if bool(layers) == (side == "off"):
         raise EvalError(f"the plugin reports {len(layers)} layers in the {side!r} server")
     return sorted({f"{x['experts']} ({x['experts_reason']}), {x['verdict']}" for x in layers})
@@ -171,11 +162,11 @@ def _bench(url: str, model: Path, load: Load) -> Result:
     }
 
 
-def _spread(http: httpx.Client, model: Path, toy: bool) -> Result:
+def _spread(endpoint: Endpoint, model: Path, toy: bool) -> Result:
     """The distinct experts of a layer in one decode step, beside what uniform routing gives."""
     prompts = np.random.default_rng(0).integers(3, 512, (SPREAD_REQUESTS, 32)).tolist()
     request = {"prompt": prompts, "max_tokens": 4, "temperature": 1, "ignore_eos": True}
-    choices = http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
+    choices = endpoint.call("/v1/completions", request, TIMEOUT_SECONDS)["choices"]
     routes = [np.load(io.BytesIO(base64.b64decode(c["routed_experts"]))) for c in choices]
     last_step = np.stack([route[-1] for route in routes], 1)  # [layers, requests, top_k]
     shape = SHAPES[model.name]

@@ -71,5 +71,19 @@ def compare(what: str, got: Tensor, expected: Tensor, allowed: Tensor | float) -
         )
 
 
+def row_errors(got: Tensor, expected: Tensor) -> Tensor:
+    """Each row's error over its length. Zero where both are zero, and infinite if not finite."""
+    distance = (got.double() - expected.double()).norm(dim=1)
+    relative = (distance / expected.double().norm(dim=1)).nan_to_num(torch.inf, torch.inf)
+    return relative.masked_fill(distance == 0, 0)
+
+
+def shares(weights: Tensor, ids: Tensor, num_experts: int) -> Tensor:
+    """[tokens, experts] weights, in which the order of choices and identity experts don't show."""
+    real = (ids >= 0) & (ids < num_experts)
+    blank = weights.new_zeros(len(ids), num_experts, dtype=torch.float32)
+    return blank.scatter_add(1, ids.long() * real, weights.float() * real)
+
+
 def _rms(values: Tensor) -> Tensor:
     return values.square().mean(1, keepdim=True).sqrt()

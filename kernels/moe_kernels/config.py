@@ -132,6 +132,12 @@ class Experts:
         return formats.told_by(Weights(self.w13, self.w13_scale), self.block_shape)
 
     @property
+    def nbytes(self) -> int:
+        """Of the weights with their scales."""
+        parts = (self.weights(name).tensors().values() for name in ("w13", "w2"))
+        return sum(tensor.nbytes for tensors in parts for tensor in tensors)
+
+    @property
     def num_local(self) -> int:
         return self.w2.shape[0]
 

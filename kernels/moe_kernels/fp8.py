@@ -100,6 +100,12 @@ def stored_width(count: int, dtype: torch.dtype) -> int:
     return cdiv(count, 4) if dtype == torch.int32 else count
 
 
+def take(tensor: Tensor, rows: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """`tensor[rows]`, which torch lacks for some 8-bit types and devices."""
+    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return bits[rows].view(tensor.dtype)
+
+
 def _view_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Reinterpret the last dimension's bytes, whatever the strides."""
     tensor = torch.atleast_1d(tensor)

@@ -11,13 +11,6 @@ from moe_kernels.fp8 import cdiv, stored_width
 DISPATCH_GROUP = 128  # DeepEP quantizes in these groups whatever the weights' blocks
 
 
-def weight_scales(experts: Experts, name: str) -> Scales:
-    """The scales of "w13" or "w2", in a format that has any. Only makes views."""
-    scales = experts.format.scales(name, experts.weights(name))
-    assert scales is not None
-    return scales
-
-
 def input_scales(x: Tensor, x_scale: Tensor | None, experts: Experts) -> Scales:
     """The scales of an `x` that arrived in FP8: `x_scale`, or else the static `a13_scale`."""
     scale = experts.a13_scale if x_scale is None else x_scale

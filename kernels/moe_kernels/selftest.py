@@ -63,11 +63,9 @@ class Answer:
         x_scale: Tensor | None = None,
         out_dtype: torch.dtype,
     ) -> None:
-        # torch does not index FP8 on every device.
-        sample = x.view(torch.uint8)[rows].view(x.dtype) if x.itemsize == 1 else x[rows]
         if x_scale is not None and x_scale.numel() > 1 and len(x_scale) == len(x):
             x_scale = x_scale[rows]
-        arguments = sample, weights[rows], ids[rows], experts
+        arguments = fp8.take(x, rows), weights[rows], ids[rows], experts
         self.rows, self.in_fp8 = rows, experts.fp8_activations
         self.expected = reference.fused_experts(
             *arguments, x_scale=x_scale, out_dtype=torch.float32

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import formats, reference
+from moe_kernels import reference
 from moe_kernels.config import Experts, Routing
 from moe_kernels.layer import SHARED_FIELDS, Layer
 
-FORMATS = tuple(name for name in formats.FORMATS if name not in formats.PACKED)
-BLOCK_SHAPES = {name: f.block_shape for name, f in formats.FORMATS.items() if f.block_shape}
-FLOAT_FORMATS = {name: f.dtype for name, f in formats.FORMATS.items() if not f.parts}
 STATIC_SCALES = {"a13_scale": 1 / 56, "a2_scale": 0.25}  # they suit inputs of unit size
 
 

@@ -16,6 +16,7 @@ from moe_plugin.adapter.layers import routers, splits
 from moe_plugin.adapter.layers.routed_experts import PluginRoutedExperts
 from moe_plugin.adapter.layers.runner import PluginMoERunner
 from moe_plugin.clean_config import with_float_factors
+from moe_plugin.patching import wrap
 
 
 @functools.cache
@@ -28,16 +29,15 @@ def attach() -> None:
     loaders.install()
     expert_load.install()
     # vLLM has no seam for the rest. It allows one worker extension, and the user may need that.
-    FusedMoEConfig.__post_init__ = splits.checked(FusedMoEConfig.__post_init__)
     WorkerBase.moe_plugin_status = trigger.worker_status
-    create_model_config = EngineArgs.create_model_config
-
-    def with_float_overrides(arguments: Any) -> Any:
-        arguments.hf_overrides = with_float_factors(arguments.hf_overrides)
-        return create_model_config(arguments)
-
-    EngineArgs.create_model_config = with_float_overrides
+    wrap(FusedMoEConfig, "__post_init__", splits.check_then_init)
+    wrap(EngineArgs, "create_model_config", _with_float_overrides)
     read_json = PreTrainedConfig._dict_from_json_file
     PreTrainedConfig._dict_from_json_file = staticmethod(
         lambda path: with_float_factors(read_json(path))
     )
+
+
+def _with_float_overrides(create_model_config: Any, arguments: Any) -> Any:
+    arguments.hf_overrides = with_float_factors(arguments.hf_overrides)
+    return create_model_config(arguments)

@@ -49,7 +49,8 @@ def check(section: str) -> None:
 
 @functools.cache  # once, before the adapter may have wrapped anything
 def _faults(section: str, module_name: str) -> list[str]:
-    module, faults = import_module(module_name), []
+    module = import_module(module_name)
+    faults: list[str] = []
     for name, members in SEAMS[section][module_name].items():
         if owner := getattr(module, name.rstrip("?"), None) if name else module:
             faults += filter(None, (_fault(owner, *member) for member in MEMBER.findall(members)))

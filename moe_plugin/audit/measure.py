@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from moe_kernels.accuracy import row_errors, shares
 from moe_plugin.audit import rule
-from moe_plugin.audit.fit import FACTOR_TOLERANCE, PLAIN_NOISE, errors, fit, same
+from moe_plugin.audit.fit import FACTOR_TOLERANCE, PLAIN_NOISE, fit, same
 from moe_plugin.audit.oracle import Oracle
 from moe_plugin.audit.probe import Probe
 from moe_plugin.audit.site import Unmeasurable, unmeasurable_on_error
@@ -101,7 +102,7 @@ def _measure_routing(probe: Probe) -> tuple[Measurement, Tensor]:
         raise Unmeasurable("too few tokens reach this rank's experts by more than rounding")
     served = probe.served_routed()
     gain = fit(served[judged], probe.routed[judged]).gain
-    misses = errors(served, gain * probe.routed)
+    misses = row_errors(served, gain * probe.routed)
     tight = misses[judged].median() <= TYPICAL_ERROR and misses[judged].max() <= WORST_ERROR
     noise = 0.0 if tight else probe.kernel_noise()
     matched = misses <= max(WORST_ERROR, 3 * noise)
@@ -147,7 +148,7 @@ def _fit_output(probe: Probe, output: Tensor, rows: Tensor, like: Measurement) -
     routed = probe.answer.output[rows].double() - rest
     parts = torch.stack([routed, rest] if rest.any() else [routed]).flatten(1)
     gains = torch.linalg.pinv((parts @ parts.T).cpu()) @ (parts @ output.flatten()).cpu()
-    misses = errors(output, (gains.to(parts) @ parts).view_as(output))
+    misses = row_errors(output, (gains.to(parts) @ parts).view_as(output))
     return replace(
         like,
         factor=float(gains[0]) * probe.oracle.factor,
@@ -164,10 +165,10 @@ def _at_size(probe: Probe, rows: Tensor, tokens: int, measured: Measurement) -> 
     some = torch.arange(tokens - 1, -1, -(tokens // len(probe.x) + 1), device=batch.device)
     # Another size may get another kernel, which quantizes in its own way.
     drift = facts.noise if facts.noise <= PLAIN_NOISE else min(2 * facts.noise, MOST_DRIFT)
-    misses, inner = errors(trace.output[some], first.output[batch[some]]), measured.inner
+    misses, inner = row_errors(trace.output[some], first.output[batch[some]]), measured.inner
     if trace.routed is not None and first.routed is not None:  # a shared expert could hide it
         routed = trace.routed[some], first.routed[batch[some]]
-        misses, inner = torch.maximum(misses, errors(*routed)), inner * fit(*routed).gain
+        misses, inner = torch.maximum(misses, row_errors(*routed)), inner * fit(*routed).gain
     if _within(misses, drift):
         return measured
     measured = replace(measured, inner=inner, tokens=tokens)
@@ -214,7 +215,7 @@ def _measure_router(oracle: Oracle, right: rule.Rule) -> Measurement:
     firm = (firmness > 1) & wanted.any(1)
     if firm.sum() < FEWEST_FIRM:
         raise Unmeasurable("rounding decides the experts of nearly every token")
-    got = rule.shares(*oracle.site.route(logits), facts.num_experts)[firm]
+    got = shares(*oracle.site.route(logits), facts.num_experts)[firm]
     gain, misses = fit(got, wanted[firm])
     matched = (misses <= WORST_ERROR) & ((got != 0) == (wanted[firm] != 0)).all(1)
     inner = gain * (right.routing.routed_scaling_factor or 1.0)

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moe_kernels import Routing
+from moe_kernels.accuracy import shares
 from moe_plugin import quirks
 from moe_plugin.audit import keys
 from moe_plugin.audit.factor import FactorError, configured_factor
 from moe_plugin.audit.reference.base import ExpertsCall, Reference, SharedCall
 from moe_plugin.audit.reference.keyed import KeyedBlock
 from moe_plugin.audit.reference.library import reference_for
-from moe_plugin.audit.rule import Rule, find_rule, shares
+from moe_plugin.audit.rule import Rule, find_rule
 from moe_plugin.audit.site import Broken, Site, Unmeasurable, unmeasurable_on_error
 from moe_plugin.audit.weights import Weights, layer_number
 from moe_plugin.log import logger

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from moe_kernels.accuracy import row_errors
 from moe_plugin.audit import checkpoint, stored
-from moe_plugin.audit.fit import errors, fit, same
+from moe_plugin.audit.fit import fit, same
 from moe_plugin.audit.oracle import Oracle, noise
 from moe_plugin.audit.reference.base import DOWN_NAMES, Tensors
 from moe_plugin.audit.site import Broken, Shard, unmeasurable_on_error
@@ -131,7 +132,7 @@ def _compare(oracle: Oracle, expert: int | None, tensors: Tensors, what: str) ->
             got = site.experts(x, weights, torch.full_like(weights, expert, dtype=torch.long))
             own = {name.removeprefix("experts."): tensor for name, tensor in tensors.items()}
             wanted = reference.run_expert(x.float(), weights, own)
-        error, gain = float(errors(got, wanted).median()), fit(got, wanted).gain
+        error, gain = float(row_errors(got, wanted).median()), fit(got, wanted).gain
         if error <= facts.noise and (same(gain, 1.0, facts.noise / 2) or not wanted.any()):
             return
         fits.append((error, gain, fit(got, wanted).errors.median() <= facts.noise))

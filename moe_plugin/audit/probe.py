@@ -7,7 +7,8 @@ no error and any format can be measured. `parts` compares those kernels with the
 import torch
 from torch import Tensor
 
-from moe_plugin.audit.fit import PLAIN_NOISE, errors
+from moe_kernels.accuracy import row_errors
+from moe_plugin.audit.fit import PLAIN_NOISE
 from moe_plugin.audit.oracle import Oracle
 from moe_plugin.audit.site import Broken, Trace, Unmeasurable
 
@@ -70,7 +71,8 @@ class Probe:
         if self.facts.noise <= PLAIN_NOISE:
             return 0.0
         moved = self.site.experts(self._hidden, 1.1 * self.answer.weights, self.answer.ids) / 1.1
-        return min(float(errors(moved, self.routed)[self.routed.any(1)].median()), self.facts.noise)
+        misses = row_errors(moved, self.routed)[self.routed.any(1)]
+        return min(float(misses.median()), self.facts.noise)
 
     def _experts(self, hidden: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         served = self.trace.hidden  # if it is the same but for rounding, which quantizing amplifies
@@ -88,7 +90,7 @@ class Probe:
     def _close(self, served: Tensor | None, right: Tensor | None) -> bool:
         if served is None or right is None or served.shape != right.shape:
             return False
-        return float(errors(served, right).median()) <= self.facts.gate_noise
+        return float(row_errors(served, right).median()) <= self.facts.gate_noise
 
     def _finite(self, trace: Trace) -> Trace:
         of_gate = trace.logits is not None and bool(trace.logits.isnan().any())

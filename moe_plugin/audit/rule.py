@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing, reference
+from moe_kernels.accuracy import shares
 from moe_kernels.config import SCORING_FUNCS
 from moe_plugin.audit.fit import fit
 
@@ -21,13 +22,6 @@ class Rule(NamedTuple):
 
     routing: Routing
     exact: bool
-
-
-def shares(weights: Tensor, ids: Tensor, num_experts: int) -> Tensor:
-    """[tokens, experts] weights, in which the order of choices and identity experts don't show."""
-    real = (ids >= 0) & (ids < num_experts)
-    blank = weights.new_zeros(len(ids), num_experts, dtype=torch.float32)
-    return blank.scatter_add(1, ids.long() * real, weights.float() * real)
 
 
 def find_rule(

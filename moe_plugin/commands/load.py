@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from moe_plugin import load
+from moe_plugin.log import printable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 ROUTE = "/v1/moe/load"
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         layers = fetch(arguments.url)
     except NoLoad as error:
-        print(f"moe-plugin: {_printable(str(error))}", file=sys.stderr)
+        print(f"moe-plugin: {printable(str(error))}", file=sys.stderr)
         return 2
     console = Console()
     for line in draw(layers, console.width):
@@ -93,7 +94,7 @@ def fetch(server: str) -> list[Layer]:
 
 def draw(layers: list[Layer], width: int) -> Iterator[Text]:
     """A row for each layer. Experts that do not fit in `width` go on in further blocks of rows."""
-    names = _short_names([_printable(layer.layer) for layer in layers])
+    names = _short_names([printable(layer.layer) for layer in layers])
     margin = max(map(len, [*names, "layer"])) + 2
     figures = "  imbalance  idle"
     columns = max((width - margin - len(figures)) // RULER_STEP, 1) * RULER_STEP
@@ -112,7 +113,7 @@ def draw(layers: list[Layer], width: int) -> Iterator[Text]:
             row, counts = Text(f"{name:>{margin - 2}}  "), layer.tokens_per_expert
             if counts is None:
                 if not first:
-                    yield row.append(f"not counted: {_printable(layer.not_counted)}")
+                    yield row.append(f"not counted: {printable(layer.not_counted)}")
                 continue
             mean = sum(counts) / len(counts)
             row.append_tokens(_cell(value, mean) for value in counts[first : first + count])
@@ -134,8 +135,3 @@ def _short_names(names: list[str]) -> list[str]:
             for one in parts:
                 del one[end]
     return [".".join(one) for one in parts]
-
-
-def _printable(text: str) -> str:
-    """A server's words must not reach the terminal as control codes."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from moe_kernels import KernelMismatch, Layer, tiles
+from moe_kernels.accuracy import row_errors
 from moe_plugin.race import speed, timing
 from moe_plugin.race.speed import MARGIN, Point, Ranges, Speed
 
@@ -107,12 +107,6 @@ def peer_error(layer: Layer) -> float:
     return 0.15 if layer.weight_format.bits < 16 else 0.03
 
 
-def row_errors(got: Tensor, expected: Tensor) -> Tensor:
-    """Each row's error as a share of its length. A row of zeros in both counts as right."""
-    error = (got.float() - expected.float()).norm(dim=1)
-    return torch.where(error == 0, 0, error / expected.float().norm(dim=1))
-
-
 def _time(heat: Heat) -> tuple[float, float]:
     return timing.time_in_turns(heat.ours, heat.vllm, heat.graph)
 
@@ -127,6 +121,6 @@ def _compare(heat: Heat, layer: Layer) -> None:
     used = theirs.any(1) | ours.any(1)
     if not used.any():
         raise KernelMismatch("ours and vLLM's both gave only zeros, so they could not be compared")
-    error = float(row_errors(ours[used], theirs[used]).nan_to_num(torch.inf).median())
+    error = float(row_errors(ours[used], theirs[used]).median())
     if error > peer_error(layer):
         raise KernelMismatch(f"ours differ from vLLM's by {error:.2g} of the median row's length")

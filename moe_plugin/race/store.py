@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 import moe_kernels
 from moe_kernels import Layer, tiles
 from moe_plugin.files import write_json
-from moe_plugin.log import logger, summary
+from moe_plugin.log import first_fault, logger, summary
 from moe_plugin.race.speed import EVERY_COUNT, Ranges, Speed
 
 FORMAT_VERSION = 2
@@ -220,9 +220,7 @@ def _read(path: Path, model: type[File], advice: str) -> File | None:
     except OSError as error:
         _warn(path, summary(error), advice)
     except ValidationError as invalid:
-        first = invalid.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        _warn(path, f"it is damaged ({place and f'{place}: '}{first['msg']})", advice)
+        _warn(path, f"it is damaged ({first_fault(invalid)})", advice)
     return None
 
 

@@ -23,7 +23,7 @@ from moe_kernels import (
     tiles,
 )
 from moe_plugin.race import timing
-from moe_plugin.race.contest import peer_error, row_errors
+from moe_plugin.race.contest import peer_error
 from moe_plugin.race.journal import Result
 from moe_plugin.race.speed import MOST_TOKENS
 
@@ -81,7 +81,7 @@ class Workload:
             cache = CPU_CACHE_BYTES
             if not self.native:
                 cache = torch.cuda.get_device_properties(self.device).L2_cache_size
-            count = min(fp8.cdiv(CACHE_MULTIPLE * cache, weight_bytes(first)), MAX_COPIES)
+            count = min(fp8.cdiv(CACHE_MULTIPLE * cache, first.nbytes), MAX_COPIES)
         return [first, *(cloned(first) for _ in range(count - 1))]
 
     def ours(self, plan: tiles.Plan | None = None, tokens: int = 0) -> Run:
@@ -160,10 +160,10 @@ class Case:
         Returns the worst row's error, as a share of its length.
         """
         if self.op == "routing":
-            got = self._spread(*(part[self._rows] for part in result))
-            expected, limit = (
-                self._spread(*(part[self._rows] for part in self._routes)),
-                ROUTING_ERROR,
+            count, limit = self.workload.layer.num_experts, ROUTING_ERROR
+            got, expected = (
+                accuracy.shares(weights[self._rows], ids[self._rows], count)
+                for weights, ids in (result, self._routes)
             )
             if ours:
                 accuracy.compare(self.op, got, expected, selftest.WEIGHT_ERROR * expected)
@@ -172,7 +172,7 @@ class Case:
             limit = peer_error(self.workload.layer)
             if ours:
                 self._answer.check(self.op, result)
-        error = float(row_errors(got, expected).max())
+        error = float(accuracy.row_errors(got, expected).max())
         if not (ours or error <= limit):
             raise KernelMismatch(f"a row's error is {error:.2g} of its length, above {limit}")
         return error
@@ -201,18 +201,8 @@ class Case:
         x, experts = self.batches[0].x, self.workload.copies[0]
         return selftest.Answer(x, *self._routes, experts, rows=self._rows, out_dtype=x.dtype)
 
-    def _spread(self, weights: Tensor, ids: Tensor) -> Tensor:
-        """[rows, experts] weights, in which the order of a row's choices does not show."""
-        every = torch.arange(self.workload.layer.num_experts, device=ids.device)
-        return (weights.float()[..., None] * (ids[..., None] == every)).sum(1)
-
 
 def cloned(experts: Experts) -> Experts:
     tensors = {name: value for name, value in vars(experts).items() if isinstance(value, Tensor)}
     clones: dict[str, Any] = {name: value.clone() for name, value in tensors.items()}
     return dataclasses.replace(experts, **clones)
-
-
-def weight_bytes(experts: Experts) -> int:
-    parts = (part for name in ("w13", "w2") for part in experts.weights(name).tensors().values())
-    return sum(part.nbytes for part in parts)

@@ -10,9 +10,9 @@ from vllm.v1.worker import workspace
 
 import moe_kernels
 from moe_kernels import ops, tiles
+from moe_kernels.accuracy import row_errors
 from moe_plugin.adapter.layers import experts, settle
 from moe_plugin.race import timing
-from moe_plugin.race.contest import row_errors
 from tests.cuda_platform import exchanges, kernels
 from tests.cuda_platform.deployment import (
     MOST_TOKENS,

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
+from moe_kernels.accuracy import row_errors
 from moe_kernels.cpu import layer as backend
-from moe_plugin.race.contest import row_errors
 from tests.cuda_platform import kernels
 from tests.cuda_platform.deployment import LAYOUTS, Case, observe, observe_stock
 from tests.cuda_platform.machine import CAPABILITIES

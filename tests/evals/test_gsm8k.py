@@ -299,7 +299,7 @@ def test_a_stale_half_is_not_reused(gate, starts, model, data, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--limit", "0"], "above 0"),
+        (["--limit", "0"], "not a positive integer"),
         (["--port", "8000"], "not passed on"),
         (["--on-url", "http://127.0.0.1:1"], "give both"),
         (["--on-url", "127.0.0.1:1"], "does not start with http"),

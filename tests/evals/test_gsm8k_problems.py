@@ -29,9 +29,9 @@ def test_reads(tmp_path, text):
     [
         (b"\n", "has 0 problems"),
         (LINE.encode("utf-16"), "not UTF-8"),
-        (f"{LINE}\n{LINE[:20]}".encode(), "line 2, column .*one JSON object"),
+        (f"{LINE}\n{LINE[:20]}".encode(), "line 2: Invalid JSON.*column .*one JSON object"),
         (f"[{LINE}]".encode(), 'line 1: .*"question"'),
-        (b'{"question": "Q", "answer": 4}', 'line 1: .*"answer"'),
+        (b'{"question": "Q", "answer": 4}', "line 1: answer: .*string"),
         (b'{"question": "Q", "answer": "It is 4."}', "line 1: the answer must end like"),
     ],
 )

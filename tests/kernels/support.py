@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from moe_kernels import Experts, Layer, Routing, fused_experts, reference, shapes, tiles
+from moe_kernels import Experts, Layer, Routing, formats, fused_experts, reference, shapes, tiles
 from moe_kernels.accuracy import compare, tolerance
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HOPPER = tiles.machine_of(torch.device(DEVICE)).hopper
 DECODE, BATCH = 3, 19  # a token count for each path
+UNPACKED = [name for name in formats.FORMATS if name not in formats.PACKED]
+FLOAT_FORMATS = {name: f.dtype for name, f in formats.FORMATS.items() if not f.parts}
 SMALL = Layer(8, 256, 128, Routing(3, 4, 2, "sigmoid", True, 2.5), biased=True)
 
 both_paths = pytest.mark.parametrize("tokens", [DECODE, BATCH], ids=["decode", "batch"])

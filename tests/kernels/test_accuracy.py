@@ -7,9 +7,17 @@ import torch
 import triton.language as tl
 from torch.nn import functional
 
-from moe_kernels import KernelMismatch, Layer, Routing, fp8, fused_experts, reference, shapes
+from moe_kernels import KernelMismatch, Layer, Routing, fp8, fused_experts, reference
 from moe_kernels.interpreter import mend
-from tests.kernels.support import DEVICE, SMALL, both_paths, make_case, tensor
+from tests.kernels.support import (
+    DEVICE,
+    FLOAT_FORMATS,
+    SMALL,
+    UNPACKED,
+    both_paths,
+    make_case,
+    tensor,
+)
 
 ACTIVATE = {
     "silu": functional.silu,
@@ -42,7 +50,7 @@ def in_float64(case, rounded=lambda values, static_scale: values):
 @pytest.mark.parametrize(
     ("weight_format", "options"),
     [
-        *((name, {}) for name in shapes.FORMATS),
+        *((name, {}) for name in UNPACKED),
         ("fp8_block", {"ue8m0_activations": True, "activation": "gelu"}),
         ("fp8_tensor", {"a13_scale": 0.004, "a2_scale": 0.003, "activation": "gelu_tanh"}),
     ],
@@ -50,7 +58,7 @@ def in_float64(case, rounded=lambda values, static_scale: values):
 )
 def test_the_reference_is_the_definition(weight_format, options):
     options = {k: tensor(v) if isinstance(v, float) else v for k, v in options.items()}
-    dtype = shapes.FLOAT_FORMATS.get(weight_format, torch.float32)
+    dtype = FLOAT_FORMATS.get(weight_format, torch.float32)
     case = make_case(9, weight_format, replace(SMALL, intermediate=256), dtype=dtype, **options)
     experts = case.experts
 

@@ -15,7 +15,6 @@ from moe_kernels import (
     fused_experts,
     fused_moe,
     reference,
-    shapes,
     tiles,
 )
 from moe_kernels.config import ACTIVATIONS
@@ -23,7 +22,9 @@ from tests.kernels import sanitizer
 from tests.kernels.support import (
     BATCH,
     DEVICE,
+    FLOAT_FORMATS,
     SMALL,
+    UNPACKED,
     both_paths,
     make_case,
     needs_interpreter,
@@ -41,7 +42,7 @@ def moe(case, **options):
 
 
 @both_paths
-@pytest.mark.parametrize("weight_format", shapes.FORMATS)
+@pytest.mark.parametrize("weight_format", UNPACKED)
 def test_every_format(tokens, weight_format):
     case = make_case(tokens, weight_format, replace(SMALL, num_experts=4, routing=Routing(2)))
     case.check(moe(case))
@@ -245,7 +246,7 @@ def test_any_shape_type_and_strides(data):
     def scatter(value):
         return restride(value, draw("dense", "padded", "transposed", "misaligned"))
 
-    weight_format = draw(*shapes.FORMATS)
+    weight_format = draw(*UNPACKED)
     count = draw(1, 2, 3, 5)
     hidden, intermediate = draw(1, 40, 128, 200, 257), draw(1, 16, 64, 136, 192)
     shape = Layer(count, hidden, intermediate, Routing(draw(*range(1, count + 1))))
@@ -258,7 +259,7 @@ def test_any_shape_type_and_strides(data):
     )
     names = ("w13", "w2", "w13_scale", "w2_scale")
     experts = replace(case.experts, **{n: scatter(getattr(case.experts, n)) for n in names})
-    out = scatter(torch.empty_like(case.x, dtype=draw(*shapes.FLOAT_FORMATS.values())))
+    out = scatter(torch.empty_like(case.x, dtype=draw(*FLOAT_FORMATS.values())))
     case.weights = case.weights.to(draw(torch.float32, torch.bfloat16))
     ids = scatter(case.ids.to(draw(torch.int32, torch.int64)))
     case.check(fused_experts(scatter(case.x), scatter(case.weights), ids, experts, out=out))

@@ -10,7 +10,7 @@ import moe_kernels
 from evals.speed.shapes import SHAPES
 from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing, reference, shapes
 from moe_kernels.config import SCORING_FUNCS
-from tests.kernels.support import DEVICE, restride, tensor
+from tests.kernels.support import DEVICE, FLOAT_FORMATS, restride, tensor
 
 
 @pytest.fixture(params=[moe_kernels, reference], ids=["triton", "reference"])
@@ -181,7 +181,7 @@ def test_any_router_type_and_strides(data):
     groups, size = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 70))
     kept = data.draw(st.integers(1, groups))
     layouts = st.sampled_from(["dense", "padded", "transposed", "misaligned"])
-    dtypes = st.sampled_from(list(shapes.FLOAT_FORMATS.values()))
+    dtypes = st.sampled_from(list(FLOAT_FORMATS.values()))
     bias = inputs.normal(groups * size, 2).to(data.draw(dtypes))[:, 0] / 8
     routing = Routing(
         data.draw(st.integers(1, min(12, kept * size))),

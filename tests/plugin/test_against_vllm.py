@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
     grouped_topk,
 )
 
-from moe_plugin.race.contest import row_errors
+from moe_kernels.accuracy import row_errors
 from tests.support.calls import library_calls
 from tests.support.toy import EXPERTS, TOP_K, inputs
 

@@ -30,6 +30,11 @@ _SMALLEST_E4M3_NORMAL = int32(float32(2**-6).view(int32))
 
 
 @native
+def size_of(code: int) -> int:
+    return 4 if code == FP32 else 2
+
+
+@native
 def read_row(source: int, code: int, target: int, count: int) -> None:
     values, halves = pointer(target, float32), pointer(source, uint16)
     if code == BF16:

@@ -82,18 +82,11 @@ def batched_experts(
     checks.check_batched_experts(x, counts, experts, x_scale, out)
     used = (torch.arange(x.shape[1], device=x.device) < counts[:, None]).nonzero(as_tuple=True)
     scale = input_scales(x, x_scale, experts).grid if x.dtype == fp8.E4M3 else None
-    rows, scale = (None if t is None else _take(t, used) for t in (x, scale))
+    rows, scale = (None if t is None else fp8.take(t, used) for t in (x, scale))
     assert rows is not None
     ids, results = used[0].int()[:, None], out.new_empty(rows.shape)
     out[used] = _run(rows, scale, torch.ones_like(ids, dtype=torch.float32), ids, experts, results)
     return out
-
-
-def _take(tensor: Tensor, rows: tuple[Tensor, ...]) -> Tensor:
-    """torch does not index every 8-bit type."""
-    return (
-        tensor.view(torch.uint8)[rows].view(tensor.dtype) if tensor.itemsize == 1 else tensor[rows]
-    )
 
 
 def _run(

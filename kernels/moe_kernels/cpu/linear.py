@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_kernels import formats
 from moe_kernels.cpu import product, threads
-from moe_kernels.cpu.arithmetic import BF16, ONE, fill_row, read_row, write_row
+from moe_kernels.cpu.arithmetic import BF16, read_row, write_row
 from moe_kernels.cpu.native import entry_point, pointer, record
 from moe_kernels.cpu.plan import Arguments, At, Plan, remembered
 from moe_kernels.cpu.product import MATRIX, MOST_TOKENS, Work, address_of_row, even_share
@@ -63,7 +63,8 @@ def _plan(arguments: Arguments, count: int) -> Plan:
     item_rows = product.rows_per_item(rows, tokens, count, kernel.rows)
     packed, sums = product.packed_bytes(kernel, columns), product.sums_bytes(item_rows)
     most = product.most_per_pass(tokens, packed)
-    scratch = product.panel_bytes(kernel) + 8 * MOST_TOKENS + most * sums
+    room = max(most * sums, product.sums_bytes(columns))  # a token is packed by way of the sums
+    scratch = product.panel_bytes(kernel) + 8 * MOST_TOKENS + room
     weights = Weights(weight[None], None if scale is None else scale[None])
     fields = (
         *product.matrix_fields("weight", FORMATS[weight.dtype], weights, kernel.group),
@@ -80,9 +81,9 @@ def _kernel(dtype: torch.dtype) -> Kernel:
 
 @functools.cache
 def _compiled(kernel: Kernel) -> Any:
-    GROUP, INPUTS = kernel.group, product.panel_bytes(kernel)
+    INPUTS = product.panel_bytes(kernel)
     SUMS = INPUTS + 8 * MOST_TOKENS
-    multiply, pack = product.product_for(kernel)
+    multiply, _, pack_row = product.product_for(kernel)
 
     def work(address: int) -> None:
         """The first tickets each pack a token, and the others multiply some rows."""
@@ -95,13 +96,8 @@ def _compiled(kernel: Kernel) -> Any:
             ticket = threads.draw_ticket(address)
             first = (ticket - job.tokens) * job.item_rows
             if ticket < job.tokens:
-                for column in range(0, columns, GROUP):
-                    fill_row(sums, 0, GROUP)
-                    source = job.x + ticket * job.x_stride + 2 * column
-                    read_row(source, BF16, sums, min(GROUP, columns - column))
-                    pack(
-                        sums, ONE, job.packed + ticket * job.packed_stride, column // GROUP, columns
-                    )
+                read_row(job.x + ticket * job.x_stride, BF16, sums, columns)
+                pack_row(sums, columns, job.packed + ticket * job.packed_stride)
                 threads.finish_item(address)
             elif first < rows:
                 threads.wait_for_items(address, job.tokens)

@@ -199,7 +199,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
         kernel.dtype == torch.bfloat16,
         kernel.dtype == torch.float16,
     )
-    multiply, pack = product.product_for(kernel)
+    multiply, pack, _ = product.product_for(kernel)
 
     @native_for(kernel)
     def rounded(values: int, static_scale: int, ue8m0: bool) -> float32:
@@ -215,7 +215,7 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
     @native_for(kernel)
     def pack_tokens(job: Any, first: int, scratch: int) -> None:
         hidden, values = job.w13.columns, scratch + SPARE
-        groups, size = -(-hidden // GROUP), 4 if job.x_type == arithmetic.FP32 else 2
+        groups, size = -(-hidden // GROUP), arithmetic.size_of(job.x_type)
         for token in range(first, min(first + TOKENS_PER_ITEM, job.tokens)):
             for group in range(groups):
                 count = min(GROUP, hidden - group * GROUP)
@@ -292,9 +292,8 @@ def _phases(kernel: Kernel) -> tuple[Any, ...]:
                     add_row(
                         sums + i * stride, weight, totals + pair // job.top_k * 4 * count, count
                     )
-        size = 4 if job.out_type == arithmetic.FP32 else 2
         for token in range(job.tokens):
-            target = job.out + token * job.out_stride + first * size
+            target = job.out + token * job.out_stride + first * arithmetic.size_of(job.out_type)
             write_row(totals + token * 4 * count, target, job.out_type, count)
 
     return pack_tokens, gate_up, down

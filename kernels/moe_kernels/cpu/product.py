@@ -14,7 +14,16 @@ from numpy import float32, int64, uint8
 from torch import Tensor
 
 from moe_kernels.cpu import intrinsics
-from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, multiply_rows, read_row, scale_row
+from moe_kernels.cpu.arithmetic import (
+    ONE,
+    TYPE_CODES,
+    add_row,
+    fill_row,
+    multiply_rows,
+    read_row,
+    scale_row,
+    size_of,
+)
 from moe_kernels.cpu.intrinsics import LEADS, RUNS, Panel, Runs
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.plan import At, Field
@@ -69,6 +78,7 @@ class Product(NamedTuple):
 
     multiply: Any
     pack: Any
+    pack_row: Any
 
 
 def matrix_fields(
@@ -148,14 +158,10 @@ def address_of_row(matrix: Any, expert: int, row: int) -> int:
 def add_bias(matrix: Any, work: Work, spare: int) -> None:
     """`spare` is room for one more row of sums."""
     if matrix.bias:
-        size = 4 if matrix.bias_type == _FP32 else 2
-        source = matrix.bias + (work.expert * matrix.rows + work.first) * size
+        source = matrix.bias + (work.expert * matrix.rows + work.first) * size_of(matrix.bias_type)
         read_row(source, matrix.bias_type, spare, work.rows)
         for token in range(work.tokens):
             add_row(spare, float32(1), work.sums + token * work.sums_stride, work.rows)
-
-
-_FP32 = TYPE_CODES[torch.float32]
 
 
 @native
@@ -218,6 +224,13 @@ def product_for(kernel: Kernel) -> Product:
         pack_group(values, packed + group * GROUP * OPERAND_SIZE)
         if SCALED:
             pointer(packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE, float32)[group] = scale
+
+    @native_for(kernel)
+    def pack_row(values: int, columns: int, packed: int) -> None:
+        """A whole row that needs no scales. `values` has room for a last group's padding."""
+        fill_row(values + 4 * columns, 0, -columns % GROUP)
+        for column in range(0, columns, GROUP):
+            pack(values + 4 * column, ONE, packed, column // GROUP, columns)
 
     @native_for(kernel)
     def decode_row(
@@ -308,4 +321,4 @@ def product_for(kernel: Kernel) -> Product:
         if matrix.outer:
             _apply_outer_scales(matrix, work)
 
-    return Product(multiply, pack)
+    return Product(multiply, pack, pack_row)

@@ -21,7 +21,7 @@ from moe_kernels.formats import Format
 from moe_kernels.formats.four_bit import FourBit
 from moe_kernels.fp8 import E4M3
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I8, I32, I64 = map(ir.IntType, (8, 32, 64))
 FLOAT = ir.FloatType()
 _BYTE_SHUFFLES = {"avx2": "llvm.x86.ssse3.pshuf.b.128", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
 

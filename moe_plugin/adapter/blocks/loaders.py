@@ -1,8 +1,7 @@
 """Following vLLM's loaders: which files they read, and whether they wrote every parameter."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +19,19 @@ from moe_plugin.adapter.blocks.written import Marks
 from moe_plugin.audit.report import Finding
 from moe_plugin.audit.site import Source
 from moe_plugin.audit.weights import homeless_bias
+from moe_plugin.patching import wrap
 
 
 def install() -> None:
     """vLLM has no seam around a load, so these methods are wrapped."""
     for loader in (BaseModelLoader, TensorizerLoader):
-        _wrap(loader, "load_model", _load_model)
-    _wrap(BaseModelLoader, "create_model", _create_model)
-    _wrap(BaseModelLoader, "reload_model", _reload_model)
+        wrap(loader, "load_model", _load_model)
+    wrap(BaseModelLoader, "create_model", _create_model)
+    wrap(BaseModelLoader, "reload_model", _reload_model)
     for loader in (DefaultModelLoader, RunaiModelStreamerLoader, TensorizerLoader):
-        _wrap(loader, "load_weights", _load_weights)
-    _wrap(DefaultModelLoader, "_prepare_weights", _prepare_weights)
-    _wrap(DefaultModelLoader, "get_all_weights", _get_all_weights)
+        wrap(loader, "load_weights", _load_weights)
+    wrap(DefaultModelLoader, "_prepare_weights", _prepare_weights)
+    wrap(DefaultModelLoader, "get_all_weights", _get_all_weights)
 
 
 def give_bias_a_place(block: nn.Module, runner: Any, source: Source) -> None:
@@ -49,16 +49,6 @@ def give_bias_a_place(block: nn.Module, runner: Any, source: Source) -> None:
             owner.register_parameter(name, nn.Parameter(found[1].to(device), requires_grad=False))
             with torch.device(device):
                 record_metadata_for_reloading(owner)
-
-
-def _wrap(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
-    real = getattr(cls, name)
-
-    @functools.wraps(real)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(real, *args, **kwargs)
-
-    setattr(cls, name, wrapped)
 
 
 def _load_model(

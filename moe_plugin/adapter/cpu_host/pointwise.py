@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm import ir
 
 from moe_kernels.cpu import threads
-from moe_kernels.cpu.arithmetic import FP32, TYPE_CODES, add_row, dot, read_row, write_row
+from moe_kernels.cpu.arithmetic import TYPE_CODES, add_row, dot, read_row, size_of, write_row
 from moe_kernels.cpu.native import entry_point, float_of, pointer, record
 
 NORM = threads.job_layout(
@@ -130,7 +130,7 @@ def _normalize(address: int) -> None:
     width, spare = job.width, job.scratch + 4 * job.width
     values, others = pointer(job.scratch, float32), pointer(spare, float32)
     for row in range(job.rows):
-        at = row * width * (4 if job.type == FP32 else 2)
+        at = row * width * size_of(job.type)
         read_row(job.x + at, job.type, job.scratch, width)
         if job.residual:
             read_row(job.residual + at, job.type, spare, width)
@@ -148,11 +148,7 @@ def _normalize(address: int) -> None:
 def _rotate(address: int) -> None:
     """A row of the table has cosines, then sines. A pair is in two halves, or else side by side."""
     job = record(address, ROTATE)
-    size, pairs, table = (
-        4 if job.type == FP32 else 2,
-        job.rotated // 2,
-        job.scratch + 4 * job.head_size,
-    )
+    size, pairs, table = size_of(job.type), job.rotated // 2, job.scratch + 4 * job.head_size
     values, angles = pointer(job.scratch, float32), pointer(table, float32)
     step, apart = (1, pairs) if job.halves else (2, 1)
     for token in range(job.tokens):

@@ -12,7 +12,7 @@ from numpy import float32, int64
 from torch import Tensor
 
 from moe_kernels.cpu import product, threads
-from moe_kernels.cpu.arithmetic import ONE, TYPE_CODES, fill_row, read_row, round_to_bf16, write_row
+from moe_kernels.cpu.arithmetic import TYPE_CODES, fill_row, read_row, round_to_bf16, write_row
 from moe_kernels.cpu.native import LINE, entry_point, float_of, native_for, pointer, record
 from moe_kernels.cpu.plan import Plan, address_of
 from moe_kernels.cpu.product import MATRIX, Work
@@ -83,15 +83,9 @@ def _kernel(dtype: torch.dtype) -> Kernel:
 @functools.cache
 def compiled(dtype: torch.dtype) -> Any:
     kernel = _kernel(dtype)
-    GROUP, PANEL_BYTES, ROUNDS = kernel.group, product.panel_bytes(kernel), kernel.dot
+    PANEL_BYTES, ROUNDS = product.panel_bytes(kernel), kernel.dot
     INPUTS = PANEL_BYTES + MATRIX.itemsize
-    multiply, pack = product.product_for(kernel)
-
-    @native_for(kernel)
-    def pack_row(values: int, count: int, target: int) -> None:
-        fill_row(values + 4 * count, 0, -count % GROUP)
-        for column in range(0, count, GROUP):
-            pack(values + 4 * column, ONE, target, column // GROUP, count)
+    multiply, _, pack_row = product.product_for(kernel)
 
     @native_for(kernel)
     def attend_item(job: Any, head: int, first: int, scratch: int, values: Any) -> None:

@@ -23,6 +23,7 @@ from vllm.v1.worker.ubatching import dbo_current_ubatch_token_offset
 from moe_plugin.adapter.expert_load.counter import Counter
 from moe_plugin.adapter.expert_load.rows import Share
 from moe_plugin.log import logger
+from moe_plugin.patching import wrap
 from moe_plugin.quirks import BYPASSES_RUNNER
 
 REPEATED = "it runs more than once for each token"
@@ -38,8 +39,8 @@ class Counting:
         self._connected = self._serving = False
         self._step_tokens = 0  # 0 outside a step of real requests
         self._recorded: set[tuple[int, int]] = set()  # the layer and row of each record in the step
-        _wrap(worker, "load_model", self._load_model)
-        _wrap(worker, "compile_or_warm_up_model", self._warm_up)
+        wrap(worker, "load_model", self._load_model)
+        wrap(worker, "compile_or_warm_up_model", self._warm_up)
 
     def report(self) -> list[dict[str, Any]]:
         """This rank's part. `moe_plugin.load.merge` adds up the ranks."""
@@ -94,8 +95,8 @@ class Counting:
             # Ranks with nothing to count listen too, because a listener can change which routing
             # kernel a model uses, and the ranks must agree on every token's experts.
             listen(layer, functools.partial(self._record, index, share, config.experts_per_token))
-        _wrap(self._worker.model_runner, "prepare_inputs", self._prepare_inputs)
-        _wrap(self._worker.model_runner, "execute_model", self._execute_model)
+        wrap(self._worker.model_runner, "prepare_inputs", self._prepare_inputs)
+        wrap(self._worker.model_runner, "execute_model", self._execute_model)
         self._connected = True
 
     def _prepare_inputs(self, prepare_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -181,8 +182,3 @@ def _moe_layers(model: nn.Module) -> dict[str, nn.Module]:
         ):
             layers[name] = module
     return layers
-
-
-def _wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `owner.method(...)` calls `wrapper(the original method, ...)`."""
-    setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))

@@ -1,6 +1,5 @@
 """Splitting experts over ranks: finer blocks for uneven shards, and refusing what cannot work."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,23 +18,18 @@ class SplitError(ValueError):
     """The experts cannot be split over this many ranks."""
 
 
-def checked(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Wrap `FusedMoEConfig.__post_init__`, which meets a bad split with a bare assertion."""
-
-    @functools.wraps(post_init)
-    def check_then_init(moe: Any) -> None:
-        if moe.intermediate_size % moe.tp_size:
-            config = get_current_vllm_config_or_none()
-            step = FINEST_BLOCK if config is not None and config.quant_config is not None else 1
-            raise _bad_shard(moe, step, "is not a whole number")
-        if moe.ep_size > moe.num_experts:
-            raise SplitError(
-                f"{moe.num_experts} experts cannot be split over {moe.ep_size} expert-parallel "
-                f"ranks. Use 1 to {moe.num_experts} ranks."
-            )
-        post_init(moe)
-
-    return check_then_init
+def check_then_init(post_init: Callable[[Any], None], moe: Any) -> None:
+    """Around `FusedMoEConfig.__post_init__`, which meets a bad split with a bare assertion."""
+    if moe.intermediate_size % moe.tp_size:
+        config = get_current_vllm_config_or_none()
+        step = FINEST_BLOCK if config is not None and config.quant_config is not None else 1
+        raise _bad_shard(moe, step, "is not a whole number")
+    if moe.ep_size > moe.num_experts:
+        raise SplitError(
+            f"{moe.num_experts} experts cannot be split over {moe.ep_size} expert-parallel "
+            f"ranks. Use 1 to {moe.num_experts} ranks."
+        )
+    post_init(moe)
 
 
 def refine_blocks(method: Any, moe: Any) -> None:

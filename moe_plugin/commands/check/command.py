@@ -15,7 +15,14 @@ from moe_plugin.audit.factor import FactorError, configured_factor
 from moe_plugin.commands.check import output
 from moe_plugin.commands.tune import add_layer_arguments
 from moe_plugin.log import summary
-from moe_plugin.model_config import ConfigError, check_limits, locate, overridden, read_file
+from moe_plugin.model_config import (
+    ConfigError,
+    check_limits,
+    json_object,
+    locate,
+    overridden,
+    read_file,
+)
 
 MOST_RANKS = 1024
 NO_CLASS = "No model architectures are specified"
@@ -56,7 +63,8 @@ def _check(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.tensor_parallel_size > MOST_RANKS:
         raise ConfigError(f"-tp is {arguments.tensor_parallel_size}; the limit is {MOST_RANKS}")
     path = locate(arguments.model)
-    config = overridden(read_file(path), _overrides(arguments.hf_overrides))
+    arguments.hf_overrides = json_object(arguments.hf_overrides, "--hf-overrides")
+    config = overridden(read_file(path), arguments.hf_overrides)
     check_limits(config)
     try:
         configured_factor({key: value for key, value in config.items() if value != 1})
@@ -89,7 +97,7 @@ def _build_and_compare(arguments: argparse.Namespace, path: Any, config: Any) ->
     model, trusted = arguments.model, arguments.trust_remote_code
     options = {
         "dtype": arguments.dtype,
-        "hf_overrides": with_float_factors(_overrides(arguments.hf_overrides)),
+        "hf_overrides": with_float_factors(arguments.hf_overrides),
         "trust_remote_code": trusted,
         "tensor_parallel_size": arguments.tensor_parallel_size,
         "enable_expert_parallel": arguments.enable_expert_parallel,
@@ -119,13 +127,3 @@ def _build_and_compare(arguments: argparse.Namespace, path: Any, config: Any) ->
             if os.path.isdir(os.path.expanduser(model))  # noqa: PTH111, PTH112
             else None,
         }
-
-
-def _overrides(text: str) -> dict[str, Any]:
-    try:
-        overrides = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"--hf-overrides cannot be read as JSON: {error}") from error
-    if not isinstance(overrides, dict):
-        raise ConfigError(f"--hf-overrides holds a JSON {type(overrides).__name__}, not an object")
-    return overrides

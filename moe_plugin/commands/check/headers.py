@@ -1,10 +1,10 @@
 """Checking the names and shapes of a folder's MoE tensors, from the headers of its files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 
 from moe_plugin.audit import stored
@@ -13,7 +13,12 @@ from moe_plugin.audit.reference.base import EXPERT_NUMBER, Reference
 from moe_plugin.audit.reference.library import references
 from moe_plugin.audit.site import Broken, Source
 from moe_plugin.audit.weights import ALL, StoredLayer, stored_layers
+from moe_plugin.log import first_fault
 from moe_plugin.model_config import MISTRAL_NAME, ConfigError
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
 
 
 def check_headers(
@@ -53,12 +58,10 @@ def _files(folder: Path, mistral: bool) -> list[Path]:
         files = sorted(folder.glob("*.safetensors"))
         return [file for file in files if file.name.startswith("consolidated") == mistral]
     try:
-        return [
-            folder / name
-            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        ]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{index} is not an index of weights: {error!r}") from error
+        names = _Index.model_validate_json(index.read_bytes()).weight_map.values()
+    except ValidationError as invalid:
+        raise ConfigError(f"{index} is not an index of weights: {first_fault(invalid)}") from None
+    return [folder / name for name in sorted(set(names))]
 
 
 def _check_layer(layer: StoredLayer, reference: Reference) -> None:
