@@ -131,6 +131,23 @@ def test_nothing_past_a_tensor_is_touched(weight_format, tokens, hidden, interme
     assert case.run(out=fenced(case.x)).any()
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("weight_format", ["int4_g32", "int4_g32_zp"])
+def test_int4_under_every_type_of_scale(weight_format, scale_dtype):
+    """A row has two spans, whose groups do not fill the vectors that prepare them."""
+    case = make_case(20, weight_format, Layer(2, 1760, 96, Routing(2)))
+    generator, changed = torch.Generator().manual_seed(0), {}
+    for name in ("w13", "w2"):
+        _, scale, zeros, *_ = case.experts.weights(name)
+        finer = scale * (1 + torch.rand(scale.shape, generator=generator) / 128)
+        changed[f"{name}_scale"] = fenced(finer.to(scale_dtype))
+        if zeros is not None:
+            changed[f"{name}_zero_point"] = fenced(zeros.random_(generator=generator))
+    case.experts = replace(case.experts, **changed)
+    case.check(whole := moe(case))
+    assert torch.equal(moe(case, slice(1)), whole[:1])
+
+
 def test_without_avx512():
     features = "+avx,+avx2,+fma,+f16c"
     if not all(binding.get_host_cpu_features().get(name[1:]) for name in features.split(",")):

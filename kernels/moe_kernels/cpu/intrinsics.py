@@ -13,14 +13,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from moe_kernels.cpu import tile
+from moe_kernels.cpu.native import LINE
 from moe_kernels.cpu.tile import Grid, Source, Tokens
-from moe_kernels.cpu.vectors import I32, I64, Kernel, Row, Vectors
+from moe_kernels.cpu.vectors import I32, I64, SPAN_BYTES, Kernel, Row, Vectors
 
 RUNS = 4
 # Bytes by which a run's prefetch leads it, by the bits of a weight. Decoding spaces the prefetches
 # out, so that narrow weights need a longer lead to keep memory busy.
 LEADS = {4: 2560, 8: 2048, 16: 1280, 32: 1280}
-SCALES_AHEAD = 256  # likewise for a row's scales
+GROUPS_AHEAD = 128  # likewise for a row's scales and zero points
 
 
 class Runs(NamedTuple):
@@ -66,12 +67,11 @@ def stream(most_tokens: int, vectors: Vectors, runs: Runs, tokens: Tokens, grid:
             values = tile.advance(vectors, row, turn).values
             vectors.prefetch(vectors.offset(values, LEADS[kernel.format.bits]))
 
-    def span_of(number: Any, column: Any) -> Row:
-        values = vectors.offset(runs.weights, number, runs.row_stride)
+    def span_of(number: Any, column: Any, width: Any) -> Row:
         skipped = vectors.divide(builder.mul(column, I64(kernel.format.bits)), 8)
-        return _fetched(
-            vectors, grid, builder.add(values, skipped), builder.add(runs.first, number), column
-        )
+        values = vectors.offset(builder.add(runs.weights, skipped), number, runs.row_stride)
+        row = tile.locate(vectors, grid, values, builder.add(runs.first, number), column)
+        return _prepared(vectors, row, width)
 
     for packed in tile.for_each_count(vectors, tokens, most_tokens):
         with cgutils.for_range(builder, length) as loop:
@@ -79,9 +79,9 @@ def stream(most_tokens: int, vectors: Vectors, runs: Runs, tokens: Tokens, grid:
             nothing = vectors.floats(RUNS)([-0.0] * RUNS)  # adding to it changes no bit
             totals = [cgutils.alloca_once_value(builder, nothing) for _ in packed]
             with cgutils.for_range_slice(builder, I64(0), runs.columns, runs.span) as (column, _):
-                rows = [span_of(number, column) for number in numbers]
-                source = Source(rows, kernel.turn, kernel.step, steps_of, partial(prefetch, rows))
                 width = vectors.smaller(runs.span, builder.sub(runs.columns, column))
+                rows = [span_of(number, column, width) for number in numbers]
+                source = Source(rows, kernel.turn, kernel.step, steps_of, partial(prefetch, rows))
                 sums = tile.multiply(vectors, source, grid, tokens, packed, column, width)
                 for total, added in zip(totals, sums, strict=True):
                     builder.store(builder.fadd(added, builder.load(total)), total)
@@ -131,7 +131,7 @@ def operand_columns(kernel: Kernel) -> int:
 def decode(vectors: Vectors, part: tuple[Any, ...], grid: Grid) -> None:
     """Turn some weights of one row into operands."""
     kernel, (values, number, column, width, target) = vectors.kernel, part
-    row = _fetched(vectors, grid, values, number, column)
+    row = _prepared(vectors, tile.locate(vectors, grid, values, number, column), width)
     with cgutils.for_range(vectors.builder, vectors.divide(width, kernel.turn)) as loop:
         steps = kernel.format.decode(vectors, tile.advance(vectors, row, loop.index))
         place = vectors.offset(target, loop.index, kernel.turn * kernel.operand_size)
@@ -169,11 +169,24 @@ def _unpacked(builder: ir.IRBuilder, kind: Any, value: Any) -> Any:
     return kind.instance_class(*fields) if isinstance(kind, types.BaseNamedTuple) else fields
 
 
-def _fetched(vectors: Vectors, grid: Grid, values: Any, number: Any, column: Any) -> Row:
-    """`tile.locate`, with a prefetch of later scales. The CPU does not notice so thin a stream."""
-    row = tile.locate(vectors, grid, values, number, column)
-    if vectors.kernel.weight_group:
-        vectors.prefetch(vectors.offset(row.scale, SCALES_AHEAD))
-    if "zero_point" in vectors.kernel.format.parts:
-        vectors.prefetch(vectors.offset(row.zero_point, SCALES_AHEAD))
-    return row
+def _prepared(vectors: Vectors, row: Row, width: Any) -> Row:
+    """`row` with what its format works out beforehand for a span of `width` columns."""
+    builder, kernel = vectors.builder, vectors.kernel
+    if not kernel.weight_group:
+        return row
+    most = SPAN_BYTES // kernel.operand_size // kernel.weight_group
+    size = kernel.scale_dtype.itemsize
+    for line in range(0, most * size, LINE):  # the CPU does not notice so thin a stream
+        vectors.prefetch(vectors.offset(row.scale, line + GROUPS_AHEAD * size))
+    if "zero_point" in kernel.format.parts:
+        vectors.prefetch(vectors.offset(row.zero_point, GROUPS_AHEAD))
+    groups, parts = vectors.divide(width, kernel.weight_group), []
+    for first in range(0, most, 16):
+        later = tile.advance(vectors, row, I64(first * kernel.weight_group // kernel.turn))
+        parts.append(kernel.format.prepare(vectors, later, builder.sub(groups, I64(first))))
+    places = []
+    for results in zip(*parts, strict=True):
+        room = cgutils.alloca_once(builder, results[0].type, len(results))
+        places.append(builder.ptrtoint(room, I64))
+        vectors.store_operands(places[-1], list(results))
+    return row._replace(prepared=tuple(places))

@@ -24,9 +24,9 @@ _SOURCES = ("cpu/*.py", "formats/*.py", "config.py", "fp8.py", "reference.py")
 native = functools.partial(numba.njit, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
-def native_for(variant: object) -> Callable[[Callable[..., Any]], Any]:
+def native_for(variant: object, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`native`, for a closure that is compiled once for each `variant`."""
-    return lambda function: native(_named_for(function, variant))
+    return lambda function: native(_named_for(function, variant), **options)
 
 
 def entry_point(work: Callable[[int], None], variant: object = None) -> Any:

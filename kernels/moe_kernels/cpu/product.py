@@ -1,7 +1,7 @@
 """Some rows of a weight matrix times some tokens, cut into tiles that suit the caches.
 
 A token is a packed row: its values as operands, padded with zeros to whole groups, and then in FP8
-a float32 scale for each group. A panel is the weight rows of one tile, up to `PANEL_BYTES` wide.
+a float32 scale for each group. A panel is the weight rows of one tile, up to `SPAN_BYTES` wide.
 It stays in L1 while all the tokens pass it, and meanwhile a later one is prefetched.
 """
 
@@ -28,11 +28,11 @@ from moe_kernels.cpu.intrinsics import LEADS, RUNS, Panel, Runs
 from moe_kernels.cpu.native import LINE, native, native_for, pointer
 from moe_kernels.cpu.plan import At, Field
 from moe_kernels.cpu.tile import Grid, Tokens
-from moe_kernels.cpu.vectors import Kernel, Vectors
+from moe_kernels.cpu.vectors import SPAN_BYTES, Kernel, Vectors
 from moe_kernels.formats import Format, Weights, four_bit
 from moe_kernels.fp8 import cdiv
 
-PANEL_BYTES = 2048  # of operands in each row
+PANEL_STRIDE = SPAN_BYTES + LINE  # between decoded rows, so that they spread over L1's sets
 WIDEST_UNIT = 128  # columns; every kernel's `unit` divides it
 AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile, at least
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
@@ -136,7 +136,7 @@ def rows_per_item(rows: int, tokens: int, threads: int, multiple: int, matrices:
 
 def most_per_pass(tokens: int, packed_stride: int) -> int:
     """The most tokens in one call of `multiply`."""
-    return min(PACKED_BYTES // min(packed_stride, PANEL_BYTES), MOST_TOKENS, tokens)
+    return min(PACKED_BYTES // min(packed_stride, SPAN_BYTES), MOST_TOKENS, tokens)
 
 
 @native
@@ -146,7 +146,7 @@ def even_share(total: int, most: int) -> int:
 
 def panel_bytes(kernel: Kernel) -> int:
     """The scratch memory that `multiply` needs."""
-    return (kernel.rows + 1) * (PANEL_BYTES + LINE)
+    return (kernel.rows + 1) * PANEL_STRIDE
 
 
 @native
@@ -198,7 +198,7 @@ def product_for(kernel: Kernel) -> Product:
     ROWS, TOKENS, GROUP, UNIT = kernel.rows, kernel.tokens, kernel.group, kernel.unit
     BITS, OPERAND_SIZE = kernel.format.bits, kernel.operand_size
     SCALED, DECODES = kernel.scaled, kernel.decodes
-    PANEL_STRIDE, PANEL_UNITS = PANEL_BYTES + LINE, PANEL_BYTES // OPERAND_SIZE // WIDEST_UNIT
+    PANEL_UNITS = SPAN_BYTES // OPERAND_SIZE // WIDEST_UNIT
     TURN_BYTES = intrinsics.operand_columns(kernel) * BITS // 8
     FEW, NEAR = min(ROWS * TOKENS // RUNS, STREAMING_TOKENS), LEADS[BITS]
     PREFETCHES = cdiv(ROWS, cdiv(FEW + 1, TOKENS))  # so that the fewest tiles cover a panel
@@ -232,7 +232,7 @@ def product_for(kernel: Kernel) -> Product:
         for column in range(0, columns, GROUP):
             pack(values + 4 * column, ONE, packed, column // GROUP, columns)
 
-    @native_for(kernel)
+    @native_for(kernel, forceinline=True)
     def decode_row(
         source: int, row: int, column: int, width: int, target: int, spare: int, grid: Grid
     ) -> None:

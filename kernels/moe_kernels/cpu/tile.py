@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from moe_kernels.cpu.native import LINE
-from moe_kernels.cpu.vectors import FLOAT, I32, I64, Row, Vectors
+from moe_kernels.cpu.vectors import I32, I64, Row, Vectors
 
 REDUCED = 4  # rows whose sums are added across the lanes together
 UNROLLED_TOKENS = 3  # up to so many, counting instructions matters
@@ -105,6 +105,7 @@ def advance(vectors: Vectors, row: Row, turns: Any) -> Row:
     return row._replace(
         scale=vectors.offset(row.scale, turns, groups * kernel.scale_dtype.itemsize),
         zero_point=vectors.offset(row.zero_point, turns, groups),
+        prepared=tuple(vectors.offset(words, turns, 4 * groups) for words in row.prepared),
     )
 
 
@@ -172,10 +173,10 @@ def multiply(
                 start = builder.mul(group.index, turns)
                 add_runs(sums, start, builder.add(start, turns))
             places = (vectors.offset(row.scale, group.index, grid.group_stride) for row in rows)
-            of_rows = [vectors.splat(vectors.load(at, FLOAT), kernel.lanes) for at in places]
+            of_rows = [vectors.load_splat(at) for at in places]
             for row, fresh, kept in zip(packed, sums, totals, strict=True):
                 at = vectors.offset(builder.add(row, first_scale), group.index, 4)
-                of_input = vectors.splat(vectors.load(at, FLOAT), kernel.lanes)
+                of_input = vectors.load_splat(at)
                 for value, of_row, total in zip(fresh, of_rows, kept, strict=True):
                     scale = builder.fmul(of_row, of_input)
                     added = vectors.multiply_add(builder.load(value), scale, builder.load(total))

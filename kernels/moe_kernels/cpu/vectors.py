@@ -23,6 +23,7 @@ from moe_kernels.fp8 import E4M3
 
 I8, I32, I64 = map(ir.IntType, (8, 32, 64))
 FLOAT = ir.FloatType()
+SPAN_BYTES = 2048  # of operands in a row, whose sums are added across the lanes together
 _BYTE_SHUFFLES = {"avx2": "llvm.x86.ssse3.pshuf.b.128", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
 
 
@@ -114,6 +115,7 @@ class Row(NamedTuple):
     zero_point: Any = None
     zero_shift: Any = None  # where in its byte the zero point is
     tables: Any = None  # `four_bit.tables`
+    prepared: tuple[Any, ...] = ()  # the first group's word in each result of `Format.prepare`
 
 
 class Vectors:
@@ -157,13 +159,19 @@ class Vectors:
     def load_floats(self, address: Any, dtype: torch.dtype, count: int) -> Any:
         return self.widen(self.load(address, self.integers(8 * dtype.itemsize, count)), dtype)
 
-    def load_splat(self, address: Any, dtype: torch.dtype) -> Any:
-        """One stored float as 16 of float32."""
-        stored = self.load(address, ir.IntType(8 * dtype.itemsize))
-        if dtype != torch.bfloat16:
-            return self.widen(self.splat(stored, 16), dtype)
-        words = self.builder.bitcast(self.splat(stored, 32), self.integers(32, 16))
-        return self.builder.bitcast(self.builder.shl(words, self.all(words, 16)), self.floats(16))
+    def load_first(self, address: Any, bits: int, count: Any) -> Any:
+        """16 integers, of which only the first `count` are read. The others are zero."""
+        kind, lanes = self.integers(bits, 16), self.integers(32, 16)(list(range(16)))
+        mask = self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, I32), 16))
+        pointer = self.builder.inttoptr(address, kind.as_pointer())
+        return self.call(f"llvm.masked.load.v16i{bits}.p0", kind, pointer, I32(1), mask, kind(None))
+
+    def load_word(self, address: Any) -> Any:
+        return self.builder.zext(self.load(address, I32), I64)
+
+    def load_splat(self, address: Any) -> Any:
+        """One float32 in every lane."""
+        return self.splat(self.load(address, FLOAT), self.kernel.lanes)
 
     def store(self, address: Any, value: Any) -> None:
         self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)

@@ -118,6 +118,13 @@ class Format(ABC):
         """The format whose native kernel this one shares."""
         return self
 
+    def prepare(self, vectors: "Vectors", row: "Row", groups: Any) -> list[Any]:
+        """Emit the native code that works on the scales of up to 16 `groups` at once.
+
+        Each result has a 32-bit word for each group, which `decode` finds at `row.prepared`.
+        """
+        return []
+
     @abstractmethod
     def decode(self, vectors: "Vectors", row: "Row") -> Iterator[list[Any]]:
         """Emit the native code that loads `Kernel.turn` weights of a row, one step at a time.

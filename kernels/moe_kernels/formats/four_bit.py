@@ -99,7 +99,7 @@ class FourBit(Format):
 
     def uses_tables(self, scale_dtype: torch.dtype) -> bool:
         """Whether `decode` reads `tables`, where the CPU has a bf16 dot product."""
-        return not self.zero_points and (scale_dtype.itemsize == 1 or scale_dtype == torch.bfloat16)
+        return scale_dtype.itemsize == 1 or scale_dtype == torch.bfloat16
 
     def step(self, lanes: int, dot: bool) -> int:
         return STEP
@@ -173,9 +173,12 @@ def tables(format: FourBit, scale_dtype: torch.dtype) -> Tensor:
     """For each stored scale of up to 16 bits, the bf16 weights that the 16 codes stand for.
 
     The scales of a real matrix are close together, so only a few kilobytes of it are ever read.
+    With zero points a row runs from −16 to 15, and each zero point has its 16 weights within it.
     """
-    levels = torch.tensor(format.levels, dtype=torch.float32, device="cpu")
-    return (_every_scale(format, scale_dtype) * levels).bfloat16()
+    levels = range(-16, 16) if format.zero_points else format.levels
+    return (
+        _every_scale(format, scale_dtype) * torch.tensor(levels, device="cpu").float()
+    ).bfloat16()
 
 
 def _every_scale(format: FourBit, dtype: torch.dtype) -> Tensor:

@@ -73,26 +73,51 @@ class Int4(FourBit):
     def _scale(self, vectors: "Vectors", address: Any) -> Any:
         return vectors.load_floats(address, vectors.kernel.scale_dtype, 1)
 
-    def _zero_point(self, vectors: "Vectors", row: "Row") -> Any:
-        shifted = vectors.builder.lshr(vectors.load_byte(row.zero_point), row.zero_shift)
-        return vectors.builder.and_(shifted, shifted.type(15))
-
     def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
-        builder, zero = vectors.builder, vectors.all(codes, 8)
+        zero = vectors.all(codes, 8)
         if self.zero_points:
-            zero = builder.trunc(self._zero_point(vectors, row), codes.type.element)
-            zero = vectors.splat(zero, 16)
-        return builder.sitofp(builder.sub(codes, zero), vectors.floats(16))
+            stored = vectors.load(row.zero_point, codes.type.element)
+            zero = _zero_points(vectors, row, vectors.splat(stored, 16))
+        return vectors.builder.sitofp(vectors.builder.sub(codes, zero), vectors.floats(16))
+
+    def prepare(self, vectors: "Vectors", row: "Row", groups: Any) -> list[Any]:
+        """Each group's place in `tables`, or else its scale and what is added, as float32."""
+        builder, dtype = vectors.builder, vectors.kernel.scale_dtype
+        if not vectors.kernel.dot or (self.uses_tables(dtype) and not self.zero_points):
+            return []
+        scales = vectors.load_first(row.scale, 8 * dtype.itemsize, groups)
+        if not self.zero_points:
+            return [vectors.widen(scales, dtype)]
+        zeros = _zero_points(vectors, row, vectors.load_first(row.zero_point, 8, groups))
+        if self.uses_tables(dtype):  # a row there has 64 bytes, and level zero is at byte 32
+            scales, zeros = (builder.zext(v, vectors.integers(32, 16)) for v in (scales, zeros))
+            middle = builder.add(builder.shl(scales, vectors.all(zeros, 6)), vectors.all(zeros, 32))
+            return [builder.sub(middle, builder.add(zeros, zeros))]
+        scales = vectors.widen(scales, dtype)
+        added = builder.fneg(builder.uitofp(zeros, scales.type))
+        # A product with an fp16 is exact, so there one multiply-add can make the weights.
+        return [scales, builder.fmul(added, scales) if dtype == torch.float16 else added]
 
     def _table(self, vectors: "Vectors", row: "Row") -> Any:
-        if self.uses_tables(vectors.kernel.scale_dtype):
+        builder, dtype = vectors.builder, vectors.kernel.scale_dtype
+        if not row.prepared:
             return super()._table(vectors, row)
+        if self.uses_tables(dtype):
+            place = builder.add(row.tables, vectors.load_word(row.prepared[0]))
+            half = vectors.load(place, vectors.integers(16, 16))
+            return vectors.pick(half, half, range(32))
         levels = vectors.floats(16)([float(level) for level in self.levels])
-        if self.zero_points:
-            codes = torch.arange(16, dtype=torch.float32, device="cpu")
-            levels = vectors.row_of(codes - codes[:, None], self._zero_point(vectors, row))
-        scale = vectors.load_splat(row.scale, vectors.kernel.scale_dtype)
-        return vectors.twice_in_bf16(vectors.builder.fmul(levels, scale))
+        scale, *added = map(vectors.load_splat, row.prepared)
+        if added and dtype == torch.float16:
+            return vectors.twice_in_bf16(vectors.multiply_add(levels, scale, *added))
+        levels = builder.fadd(levels, *added) if added else levels
+        return vectors.twice_in_bf16(builder.fmul(levels, scale))
+
+
+def _zero_points(vectors: "Vectors", row: "Row", stored: Any) -> Any:
+    """This row's halves of 16 bytes."""
+    shift = vectors.splat(vectors.builder.trunc(row.zero_shift, stored.type.element), 16)
+    return vectors.builder.and_(vectors.builder.lshr(stored, shift), vectors.all(stored, 15))
 
 
 def from_compressed_tensors(
