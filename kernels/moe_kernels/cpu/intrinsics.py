@@ -44,7 +44,8 @@ class Panel(NamedTuple):
     column: Any  # unless it is zero, the sums are added to
     width: Any
     scales: Any  # in FP8, the first of those that the rows share
-    ahead: Any  # the first address to prefetch
+    later: Any  # the panel to prefetch
+    offsets: Any  # an array with the place in it at which each tile starts
     ahead_stride: Any  # from each turn of the loop to the next
     ahead_gap: Any  # between the addresses of one turn
 
@@ -73,7 +74,8 @@ def stream(most_tokens: int, vectors: Vectors, runs: Runs, tokens: Tokens, grid:
         row = tile.locate(vectors, grid, values, builder.add(runs.first, number), column)
         return _prepared(vectors, row, width)
 
-    for packed in tile.for_each_count(vectors, tokens, most_tokens):
+    for count in vectors.branch_on(tokens.number, range(1, most_tokens + 1)):
+        packed = tile.packed_rows(vectors, tokens, I64(0), count)
         with cgutils.for_range(builder, length) as loop:
             numbers = [builder.add(start, loop.index) for start in starts]
             nothing = vectors.floats(RUNS)([-0.0] * RUNS)  # adding to it changes no bit
@@ -93,7 +95,7 @@ def stream(most_tokens: int, vectors: Vectors, runs: Runs, tokens: Tokens, grid:
 
 
 def pass_panel(prefetches: int, vectors: Vectors, panel: Panel, tokens: Tokens, grid: Grid) -> None:
-    """One tile, which prefetches so many rows of a later panel.
+    """All the tokens, a tile at a time. A tile prefetches so many rows of a later panel.
 
     Rows past the last write garbage that is never read.
     """
@@ -105,23 +107,35 @@ def pass_panel(prefetches: int, vectors: Vectors, panel: Panel, tokens: Tokens, 
     def steps_of(row: Row, turn: Any) -> Iterator[list[Any]]:
         yield vectors.operands(vectors.offset(row.values, turn, vectors.vector_bytes), step)
 
-    def prefetch(turn: Any) -> None:
-        ahead = vectors.offset(panel.ahead, turn, panel.ahead_stride)
+    def prefetch(start: Any, turn: Any) -> None:
+        ahead = vectors.offset(start, turn, panel.ahead_stride)
         for row in range(prefetches):
             vectors.prefetch(vectors.offset(ahead, row, panel.ahead_gap))
 
-    source = Source(rows, step, step, steps_of, prefetch)
-    for packed in tile.for_each_count(vectors, tokens, kernel.tokens):
+    def multiply(number: Any, count: int) -> None:
+        """The tile of this number, which has so many tokens."""
+        first = builder.mul(number, I64(kernel.tokens))
+        start = builder.add(
+            panel.later, vectors.load(vectors.offset(panel.offsets, number, 8), I64)
+        )
+        source = Source(rows, step, step, steps_of, partial(prefetch, start))
+        packed = tile.packed_rows(vectors, tokens, first, count)
         results = tile.multiply(vectors, source, grid, tokens, packed, panel.column, panel.width)
         for token, sums in enumerate(results):
             if kernel.scaled:  # a tile may end with its block, where the next one's sums start
                 last = vectors.splat(builder.trunc(panel.last_row, I32), kernel.rows)
                 real = builder.icmp_signed("<=", last.type(list(range(kernel.rows))), last)
                 sums = builder.select(real, sums, sums.type(None))
-            target = vectors.offset(tokens.sums, token, tokens.sums_stride)
+            target = vectors.offset(tokens.sums, vectors.offset(first, token), tokens.sums_stride)
             total = builder.fadd(sums, vectors.load(target, sums.type))
             is_first = builder.icmp_signed("==", panel.column, I64(0))
             vectors.store(target, builder.select(is_first, sums, total))
+
+    with cgutils.for_range(builder, full := vectors.divide(tokens.number, kernel.tokens)) as loop:
+        multiply(loop.index, kernel.tokens)
+    left = builder.urem(tokens.number, I64(kernel.tokens))
+    for count in vectors.branch_on(left, range(1, kernel.tokens)):
+        multiply(full, count)
 
 
 def operand_columns(kernel: Kernel) -> int:

@@ -145,8 +145,8 @@ def even_share(total: int, most: int) -> int:
 
 
 def panel_bytes(kernel: Kernel) -> int:
-    """The scratch memory that `multiply` needs."""
-    return (kernel.rows + 1) * PANEL_STRIDE
+    """The scratch memory that `multiply` needs: a panel, a spare row, and the tiles' offsets."""
+    return (kernel.rows + 2) * PANEL_STRIDE
 
 
 @native
@@ -208,13 +208,13 @@ def product_for(kernel: Kernel) -> Product:
     for_many = make(functools.partial(intrinsics.pass_panel, PREFETCHES))
 
     @native_for(kernel)
-    def tokens_of(matrix: Any, work: Work, first: int, count: int, row: int) -> Tokens:
+    def tokens_of(matrix: Any, work: Work, row: int) -> Tokens:
         return Tokens(
-            inputs=work.inputs + 8 * first,
-            number=count,
+            inputs=work.inputs,
+            number=work.tokens,
             input_scales=-(-matrix.columns // GROUP) * GROUP * OPERAND_SIZE,
             group_columns=matrix.group,
-            sums=work.sums + first * work.sums_stride + 4 * row,
+            sums=work.sums + 4 * row,
             sums_stride=work.sums_stride,
         )
 
@@ -250,7 +250,7 @@ def product_for(kernel: Kernel) -> Product:
         """Few tokens wait for memory, which is fastest when each row walks through a long run."""
         weights = address_of_row(matrix, work.expert, work.first)
         runs = Runs(weights, matrix.row_stride, work.first, work.rows, matrix.columns, span)
-        for_few(runs, tokens_of(matrix, work, 0, work.tokens, 0), _grid_of(matrix, work.expert))
+        for_few(runs, tokens_of(matrix, work, 0), _grid_of(matrix, work.expert))
         run_bytes = -(-work.rows // RUNS) * matrix.row_stride
         for line in range(0, NEAR, LINE):  # start the runs that follow
             for run in range(RUNS):
@@ -267,7 +267,10 @@ def product_for(kernel: Kernel) -> Product:
         # Either each tile prefetches several rows of the later panel, or several share one row.
         together, sharing = -(-ROWS // count), max(count // ROWS, 1)
         gap, share = row_stride if together > 1 else 0, -(-row_bytes // sharing)
-        turn_bytes = -(-TURN_BYTES // sharing)
+        turn_bytes, offsets = -(-TURN_BYTES // sharing), work.panel + (ROWS + 1) * PANEL_STRIDE
+        for tile in range(count):
+            ahead_row = min(tile // sharing * min(together, PREFETCHES), ROWS - 1)
+            pointer(offsets, int64)[tile] = ahead_row * row_stride + tile % sharing * share
         row = 0
         while row < work.rows:
             rows, scales = min(ROWS, work.rows - row), grid.scales
@@ -289,24 +292,19 @@ def product_for(kernel: Kernel) -> Product:
             later = weights + (row + lead) * row_stride
             if row + lead >= work.rows:
                 later = following + (row + lead - work.rows) * row_stride
-            ahead_row, part = 0, 0
-            for token in range(0, work.tokens, TOKENS):
-                panel = Panel(
-                    weights=source,
-                    row_stride=stride,
-                    last_row=rows - 1,
-                    column=column,
-                    width=-(-width // UNIT) * UNIT,
-                    scales=scales,
-                    ahead=later + min(ahead_row, ROWS - 1) * row_stride + part * share,
-                    ahead_stride=turn_bytes,
-                    ahead_gap=gap,
-                )
-                tokens = tokens_of(matrix, work, token, min(TOKENS, work.tokens - token), row)
-                for_many(panel, tokens, grid)
-                part += 1
-                if part == sharing:
-                    ahead_row, part = ahead_row + min(together, PREFETCHES), 0
+            panel = Panel(
+                weights=source,
+                row_stride=stride,
+                last_row=rows - 1,
+                column=column,
+                width=-(-width // UNIT) * UNIT,
+                scales=scales,
+                later=later,
+                offsets=offsets,
+                ahead_stride=turn_bytes,
+                ahead_gap=gap,
+            )
+            for_many(panel, tokens_of(matrix, work, row), grid)
             row += rows
 
     @native_for(kernel)

@@ -57,17 +57,10 @@ class Source(NamedTuple):
     prefetch: Callable[[Any], None]
 
 
-def for_each_count(vectors: Vectors, tokens: Tokens, most: int) -> Iterator[list[Any]]:
-    """Branch on the number of tokens. In each branch, yields the addresses of their packed rows."""
-    builder = vectors.builder
-    done = builder.append_basic_block()
-    switch = builder.switch(tokens.number, done)
-    for count in range(1, most + 1):
-        switch.add_case(I64(count), case := builder.append_basic_block())
-        builder.position_at_end(case)
-        yield [vectors.load(vectors.offset(tokens.inputs, i, 8), I64) for i in range(count)]
-        builder.branch(done)
-    builder.position_at_end(done)
+def packed_rows(vectors: Vectors, tokens: Tokens, first: Any, count: int) -> list[Any]:
+    """The addresses of so many tokens' rows."""
+    places = (vectors.offset(tokens.inputs, vectors.offset(first, i), 8) for i in range(count))
+    return [vectors.load(place, I64) for place in places]
 
 
 def locate(vectors: Vectors, grid: Grid, values: Any, number: Any, column: Any) -> Row:

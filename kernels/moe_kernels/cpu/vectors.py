@@ -6,7 +6,7 @@ they are float32, in whatever vectors the CPU has. Sums are always float32.
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -149,6 +149,17 @@ class Vectors:
 
     def smaller(self, first: Any, second: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
+
+    def branch_on(self, number: Any, cases: Iterable[int]) -> Iterator[int]:
+        """Yields each case while the code that runs for it is being emitted."""
+        builder, done = self.builder, self.builder.append_basic_block()
+        switch = builder.switch(number, done)
+        for case in cases:
+            switch.add_case(I64(case), block := builder.append_basic_block())
+            builder.position_at_end(block)
+            yield case
+            builder.branch(done)
+        builder.position_at_end(done)
 
     def load(self, address: Any, kind: ir.Type) -> Any:
         return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
