@@ -78,7 +78,7 @@ def row_errors(got: Tensor, expected: Tensor) -> Tensor:
     return relative.masked_fill(distance == 0, 0)
 
 
-def shares(weights: Tensor, ids: Tensor, num_experts: int) -> Tensor:
+def dense_weights(weights: Tensor, ids: Tensor, num_experts: int) -> Tensor:
     """[tokens, experts] weights, in which the order of choices and identity experts don't show."""
     real = (ids >= 0) & (ids < num_experts)
     blank = weights.new_zeros(len(ids), num_experts, dtype=torch.float32)

@@ -231,10 +231,10 @@ def _batch_plan(layer: Layer, tokens: int, machine: Machine) -> Plan:
         gate_up = Tile(tokens, rows, warps=4, stages=6, occupancy=2)
     down = Tile(tokens, 128, warps=4, stages=6, occupancy=2, tail=tail)
     if tokens > MMA_ROWS or (tokens == MMA_ROWS and layer.weight_format.bits < 8):
-        # Storing from within the loop, or weighing fp16 first, leaves no registers for two strips.
+        # Storing from within the loop, or weighing fp16 first, leaves registers for one subtile.
         narrow = span(layer.hidden, layer.intermediate, step_of(layer), gate_up) > 1
-        one_strip = narrow or layer.operand_dtype == torch.float16
-        down = replace(gate_up, rows=128, stages=6) if one_strip else gate_up
+        one_subtile = narrow or layer.operand_dtype == torch.float16
+        down = replace(gate_up, rows=128, stages=6) if one_subtile else gate_up
     return Plan(
         "batch",
         _fit(gate_up, "batch", "gate_up", layer, machine),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from moe_kernels.accuracy import row_errors, shares
+from moe_kernels.accuracy import dense_weights, row_errors
 from moe_plugin.audit import rule
 from moe_plugin.audit.fit import FACTOR_TOLERANCE, PLAIN_NOISE, fit, same
 from moe_plugin.audit.oracle import Oracle
@@ -112,7 +112,9 @@ def _measure_routing(probe: Probe) -> tuple[Measurement, Tensor]:
     wrong = _wrong_routing(misses[judged], matched[judged], exact, typical)
     if wrong and probe.gates_differ:
         wrong = f"its gate's logits are not those of {oracle.reference.described}"
-    flipped = ((oracle.shares(probe.own) != 0) != (oracle.shares(probe.answer) != 0)).any(1)
+    flipped = (
+        (oracle.dense_weights(probe.own) != 0) != (oracle.dense_weights(probe.answer) != 0)
+    ).any(1)
     share = float((flipped | (reached & ~matched)).float().mean())
     in_weights = oracle.rule.routing.routed_scaling_factor if oracle.rule else None
     inner = gain * (in_weights or oracle.factor)
@@ -209,13 +211,13 @@ def _firmness(oracle: Oracle, logits: Tensor) -> Tensor | None:
 
 def _measure_router(oracle: Oracle, right: rule.Rule) -> Measurement:
     facts, logits = oracle.facts, oracle.made_up_logits.bfloat16()
-    wanted = oracle.shares(oracle.run(oracle.inputs, logits))
+    wanted = oracle.dense_weights(oracle.run(oracle.inputs, logits))
     firmness = _firmness(oracle, logits)
     assert firmness is not None
     firm = (firmness > 1) & wanted.any(1)
     if firm.sum() < FEWEST_FIRM:
         raise Unmeasurable("rounding decides the experts of nearly every token")
-    got = shares(*oracle.site.route(logits), facts.num_experts)[firm]
+    got = dense_weights(*oracle.site.route(logits), facts.num_experts)[firm]
     gain, misses = fit(got, wanted[firm])
     matched = (misses <= WORST_ERROR) & ((got != 0) == (wanted[firm] != 0)).all(1)
     inner = gain * (right.routing.routed_scaling_factor or 1.0)

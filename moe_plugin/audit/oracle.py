@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moe_kernels import Routing
-from moe_kernels.accuracy import shares
+from moe_kernels.accuracy import dense_weights
 from moe_plugin import quirks
 from moe_plugin.audit import keys
 from moe_plugin.audit.factor import FactorError, configured_factor
@@ -110,11 +110,11 @@ class Oracle:
             output = self.reference.run(x.float(), small, stand_in, shared or torch.zeros_like)
         return Answer(output, seen[0], seen[1], gate.own)
 
-    def shares(self, answer: Answer) -> Tensor:
-        return shares(answer.weights, answer.ids, self.facts.num_experts)
+    def dense_weights(self, answer: Answer) -> Tensor:
+        return dense_weights(answer.weights, answer.ids, self.facts.num_experts)
 
     def reaches_this_rank(self, answer: Answer) -> Tensor:
-        return self.shares(answer)[:, list(self.facts.local_experts)].any(1)
+        return self.dense_weights(answer)[:, list(self.facts.local_experts)].any(1)
 
     @cached_property
     def inputs(self) -> Tensor:
@@ -147,7 +147,11 @@ class Oracle:
             return None
         biases = [self.weights.small[name].flatten() for name in self._bias_names]
         return find_rule(
-            self.made_up_logits, self.shares(answer), answer.ids.shape[1], self._groups(), biases
+            self.made_up_logits,
+            self.dense_weights(answer),
+            answer.ids.shape[1],
+            self._groups(),
+            biases,
         )
 
     @cached_property
@@ -203,7 +207,10 @@ class Oracle:
             return declared
         bias = declared.e_score_correction_bias
         groups = [(declared.num_expert_group, declared.topk_group)]
-        wanted, biases = shares(weights, ids, facts.num_experts), [] if bias is None else [bias]
+        wanted, biases = (
+            dense_weights(weights, ids, facts.num_experts),
+            [] if bias is None else [bias],
+        )
         rule = find_rule(self.made_up_logits, wanted, ids.shape[1], groups, biases, tolerance=0.01)
         if rule is None or not rule.exact:
             raise Unmeasurable(f"{facts.own_routing}, and there is no reference code for it")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from moe_kernels import reference
-from moe_kernels.accuracy import shares
+from moe_kernels.accuracy import dense_weights
 from moe_plugin.audit import keys
 from moe_plugin.audit.fit import same
 from moe_plugin.audit.measure import Measurement
@@ -57,7 +57,7 @@ def restore_bias(oracle: Oracle, may_repair: bool) -> str | None:
         return None
     routing = oracle.rule.routing
     chosen = [
-        shares(*reference.grouped_topk(oracle.made_up_logits, each), len(right)) != 0
+        dense_weights(*reference.grouped_topk(oracle.made_up_logits, each), len(right)) != 0
         for each in (routing, replace(routing, e_score_correction_bias=loaded))
     ]
     share = float((chosen[0] != chosen[1]).any(1).float().mean())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels import MAX_EXPERTS, MAX_TOP_K, Routing, reference
-from moe_kernels.accuracy import shares
+from moe_kernels.accuracy import dense_weights
 from moe_kernels.config import SCORING_FUNCS
 from moe_plugin.audit.fit import fit
 
@@ -32,7 +32,7 @@ def find_rule(
     biases: Iterable[Tensor],
     tolerance: float = EXACT,
 ) -> Rule | None:
-    """The routing that turns float32 `logits` into the `wanted` shares.
+    """The routing that turns float32 `logits` into the `wanted` dense weights.
 
     It tries every scoring function, with and without renormalizing, with each of `groups` (how
     many there are and how many are kept) or none, and with each of `biases` or none.
@@ -46,13 +46,13 @@ def find_rule(
     ):
         routing = Routing(top_k, *grouping, scoring, False, None, bias)
         weights, ids = reference.grouped_topk(logits, routing)
-        alike = ((shares(weights, ids, wanted.shape[1]) != 0) == (wanted != 0)).all(1)
+        alike = ((dense_weights(weights, ids, wanted.shape[1]) != 0) == (wanted != 0)).all(1)
         if int((~alike).sum()) > 1:  # float32 may decide one token either way
             continue
         chooses_alike = chooses_alike or Rule(routing, exact=False)
         for renormalize in (True, False):
             unit = weights / weights.sum(1, keepdim=True) if renormalize else weights
-            gain, errors = fit(wanted[alike], shares(unit, ids, wanted.shape[1])[alike])
+            gain, errors = fit(wanted[alike], dense_weights(unit, ids, wanted.shape[1])[alike])
             if errors.max() <= tolerance:
                 return Rule(
                     replace(routing, renormalize=renormalize, routed_scaling_factor=gain), True

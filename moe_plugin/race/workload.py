@@ -162,7 +162,7 @@ class Case:
         if self.op == "routing":
             count, limit = self.workload.layer.num_experts, ROUTING_ERROR
             got, expected = (
-                accuracy.shares(weights[self._rows], ids[self._rows], count)
+                accuracy.dense_weights(weights[self._rows], ids[self._rows], count)
                 for weights, ids in (result, self._routes)
             )
             if ours:

@@ -41,8 +41,8 @@ def test_the_sort_is_stable_whatever_the_schedule(monkeypatch):
     experts, order = case.ids.flatten().sort(stable=True)
     order, counts = order[experts < 5], experts.bincount()[:5].tolist()
     assert rows.order[: len(order)].tolist() == order.tolist()
-    assert rows.places[order].tolist() == list(range(len(order)))
-    assert (rows.places[case.ids.flatten() >= 5] == -1).all()
+    assert rows.inverse_order[order].tolist() == list(range(len(order)))
+    assert (rows.inverse_order[case.ids.flatten() >= 5] == -1).all()
     for table, height in ((rows.tables.gate_up, 64), (rows.tables.down, 16)):
         expected = [
             [expert, sum(counts[:expert]) + first, min(height, count - first)]

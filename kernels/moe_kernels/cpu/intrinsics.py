@@ -115,10 +115,9 @@ def pass_panel(prefetches: int, vectors: Vectors, panel: Panel, tokens: Tokens, 
     def multiply(number: Any, count: int) -> None:
         """The tile of this number, which has so many tokens."""
         first = builder.mul(number, I64(kernel.tokens))
-        start = builder.add(
-            panel.later, vectors.load(vectors.offset(panel.offsets, number, 8), I64)
-        )
-        source = Source(rows, step, step, steps_of, partial(prefetch, start))
+        offset = vectors.load(vectors.offset(panel.offsets, number, 8), I64)
+        ahead = builder.add(panel.later, offset)
+        source = Source(rows, step, step, steps_of, partial(prefetch, ahead))
         packed = tile.packed_rows(vectors, tokens, first, count)
         results = tile.multiply(vectors, source, grid, tokens, packed, panel.column, panel.width)
         for token, sums in enumerate(results):

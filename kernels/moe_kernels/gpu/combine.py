@@ -30,7 +30,7 @@ def combine(
         out.device,
         outputs=outputs,
         weights=None if experts.weights_on_input else rows.weights,
-        places=rows.places,
+        inverse_order=rows.inverse_order,
         out=matrices(out),
         tokens=tokens,
         HIDDEN=hidden,
@@ -45,7 +45,7 @@ def combine(
 def combine_kernel(
     outputs: tl.tensor,
     weights: tl.tensor,
-    places: tl.tensor,
+    inverse_order: tl.tensor,
     out: Matrices,
     tokens: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -62,10 +62,10 @@ def combine_kernel(
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = tl.minimum(token, tokens - 1).to(tl.int64) * TOP_K + choice
-        place = tl.load(places + pair).to(tl.int64)
-        written = place >= 0
+        row = tl.load(inverse_order + pair).to(tl.int64)
+        written = row >= 0
         inside = written & (columns < HIDDEN)
-        values = tl.load(outputs + place * HIDDEN + columns, inside, other=0.0).to(tl.float32)
+        values = tl.load(outputs + row * HIDDEN + columns, inside, other=0.0).to(tl.float32)
         if weights is not None:
             weight = tl.where(written, tl.load(weights + pair).to(tl.float32), 0.0)
             if outputs.dtype.element_ty == tl.float16:

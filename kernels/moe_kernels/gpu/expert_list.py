@@ -122,7 +122,7 @@ def list_experts_kernel(
             targets = by_warp(slot_weights, slots * MAX_TOKENS + token)
             tl.store(targets, weight, chosen & (slots >= 0))
         elif PDL:
-            _prefetch_share(w13, slot, local, program - 1 - quantizers)
+            _prefetch_run(w13, slot, local, program - 1 - quantizers)
 
 
 @triton.jit
@@ -158,9 +158,9 @@ def _spread(
 
 
 @triton.jit
-def _prefetch_share(w13: Weights, slot: tl.tensor, local: tl.tensor, share: tl.tensor) -> None:
-    """The `share`-th run of `PREFETCH_LINES` in the listed experts' weights, taken end to end."""
-    shares = tl.cdiv(count_lines(w13), PREFETCH_LINES)
-    expert = tl.max(tl.where(slot == share // shares, local, -1))
+def _prefetch_run(w13: Weights, slot: tl.tensor, local: tl.tensor, run: tl.tensor) -> None:
+    """The `run`-th run of `PREFETCH_LINES` in the listed experts' weights, taken end to end."""
+    runs = tl.cdiv(count_lines(w13), PREFETCH_LINES)
+    expert = tl.max(tl.where(slot == run // runs, local, -1))
     if expert >= 0:
-        prefetch_lines(w13, expert, share % shares * PREFETCH_LINES, PREFETCH_LINES)
+        prefetch_lines(w13, expert, run % runs * PREFETCH_LINES, PREFETCH_LINES)

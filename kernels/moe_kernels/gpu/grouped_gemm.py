@@ -41,7 +41,7 @@ from moe_kernels.gpu.sort import SortedRows
 from moe_kernels.gpu.table import count_tiles, has_height, read_tile
 from moe_kernels.gpu.weights import Weights, descriptor_of, weights_of
 
-MAX_STRIP = 128  # rows of `w2`
+MAX_SUBTILE = 128  # rows of `w2`
 _GATE_UP_UNSPECIALIZED = (*INPUT_SCALE_ARGUMENTS, "input_weights", "a2_scale", "capacity")
 
 
@@ -77,7 +77,7 @@ def down(
     first_column: int = 0,
 ) -> None:
     """Fill `out` with the second product's columns from `first_column` on."""
-    width = tile.rows if tile.rows <= MAX_STRIP else tile.rows // 2
+    width = tile.rows if tile.rows <= MAX_SUBTILE else tile.rows // 2
     columns = out.shape[-1]
     launch(
         down_kernel,

@@ -1,8 +1,8 @@
 """What a program does with one token tile of a batch. `grouped_gemm.py` has the kernels.
 
-A product is made of strips, which are runs of consecutive weight rows. The widest tiles are two
-strips. They share the tokens' loads, and a group's unscaled result takes half as many registers as
-it would for one strip of twice the width.
+A product is made of subtiles, which are runs of consecutive weight rows. The widest tiles are two
+subtiles. They share the tokens' loads, and a group's unscaled result takes half as many registers
+as it would for one subtile of twice the width.
 """
 
 import triton
@@ -45,7 +45,7 @@ def gate_and_up(
     first_row = 2 * feature if LAYER.interleaved else feature
     second_row = first_row + (WIDTH if LAYER.interleaved else LAYER.intermediate)
 
-    first, second = _start_strip(w13, TOKENS, WIDTH), _start_strip(w13, TOKENS, WIDTH)
+    first, second = _start_subtile(w13, TOKENS, WIDTH), _start_subtile(w13, TOKENS, WIDTH)
     for group in tl.range(0, GROUPS, num_stages=TILE.stages):
         values = load_group(starts, x.stride, group, None, LAYER.hidden, LAYER.group)
         scale = None
@@ -56,12 +56,12 @@ def gate_and_up(
         if LAYER.gated:
             second = _add_group(second, values, scale, w13, descriptor, expert, second_row, group)
 
-    first = _finish_strip(first, w13, expert, first_row, TOKENS, factor)
+    first = _finish_subtile(first, w13, expert, first_row, TOKENS, factor)
     if LAYER.gated:
-        second = _finish_strip(second, w13, expert, second_row, TOKENS, factor)
+        second = _finish_subtile(second, w13, expert, second_row, TOKENS, factor)
     if not LAYER.gated:
         activated = open_gate(first, LAYER)
-    elif LAYER.interleaved:  # each strip has both rows of half of the features
+    elif LAYER.interleaved:  # each subtile has both rows of half of the features
         halves = tl.join(_activate_pairs(first, LAYER), _activate_pairs(second, LAYER))
         activated = tl.reshape(tl.permute(halves, (0, 2, 1)), (TOKENS, WIDTH))
     else:
@@ -130,12 +130,12 @@ def down_from_memory(
     """
     TOKENS: tl.constexpr = targets.shape[0]
     GROUPS: tl.constexpr = (LAYER.intermediate + LAYER.group - 1) // LAYER.group
-    tl.static_assert(TILE.rows == WIDTH or TILE.rows == 2 * WIDTH, "a tile is one strip or two")
+    tl.static_assert(TILE.rows == WIDTH or TILE.rows == 2 * WIDTH, "a tile is one subtile or two")
     sources = (tile.first + held_rows(tile, TOKENS)).to(tl.int64)
     starts = inner + sources * LAYER.intermediate
 
     # One flat loop, so that the next weight tile's copies are in flight while this one is stored.
-    left, right = _start_strip(w2, TOKENS, WIDTH), _start_strip(w2, TOKENS, WIDTH)
+    left, right = _start_subtile(w2, TOKENS, WIDTH), _start_subtile(w2, TOKENS, WIDTH)
     for index in tl.range(0, SPAN * GROUPS, num_stages=TILE.stages):
         at, group = column + index // GROUPS * TILE.rows, index % GROUPS
         values = load_group(starts, 1, group, None, LAYER.intermediate, LAYER.group)
@@ -146,14 +146,14 @@ def down_from_memory(
         if TILE.rows > WIDTH:
             right = _add_group(right, values, scale, w2, descriptor, tile.expert, at + WIDTH, group)
         if SPAN > 1 and group == GROUPS - 1:
-            for strip in tl.static_range(TILE.rows // WIDTH):
-                total = right if strip else left
-                _store_outputs(total, w2, tile, at + strip * WIDTH, factor, targets, stride)
-            left, right = _start_strip(w2, TOKENS, WIDTH), _start_strip(w2, TOKENS, WIDTH)
+            for subtile in tl.static_range(TILE.rows // WIDTH):
+                total = right if subtile else left
+                _store_outputs(total, w2, tile, at + subtile * WIDTH, factor, targets, stride)
+            left, right = _start_subtile(w2, TOKENS, WIDTH), _start_subtile(w2, TOKENS, WIDTH)
     if SPAN == 1:
-        for strip in tl.static_range(TILE.rows // WIDTH):
-            total = right if strip else left
-            _store_outputs(total, w2, tile, column + strip * WIDTH, factor, targets, stride)
+        for subtile in tl.static_range(TILE.rows // WIDTH):
+            total = right if subtile else left
+            _store_outputs(total, w2, tile, column + subtile * WIDTH, factor, targets, stride)
 
 
 @triton.jit
@@ -171,7 +171,7 @@ def down_from_chip(
     """Write the whole down product. `inner` has the values and the scales of each of its groups."""
     for column in tl.range(0, LAYER.hidden, TILE.rows, num_stages=TILE.stages):
         at = tl.cast(column, tl.int32)
-        total = _start_strip(w2, targets.shape[0], TILE.rows)
+        total = _start_subtile(w2, targets.shape[0], TILE.rows)
         for group in tl.static_range(len(inner)):
             values = inner[group][0]
             scale = inner[group][1] if LAYER.inner_scaled else None
@@ -225,7 +225,7 @@ def _weights_first(tokens: int, format: FormatConstants) -> bool:
 
 
 @triton.jit
-def _start_strip(weights: Weights, TOKENS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _start_subtile(weights: Weights, TOKENS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     WEIGHTS_FIRST: tl.constexpr = _weights_first(TOKENS, weights.format)
     return tl.zeros((WIDTH, TOKENS) if WEIGHTS_FIRST else (TOKENS, WIDTH), tl.float32)
 
@@ -246,7 +246,7 @@ def _add_group(
 
 
 @triton.jit
-def _finish_strip(
+def _finish_subtile(
     total: tl.tensor,
     weights: Weights,
     expert: tl.tensor,
@@ -278,7 +278,7 @@ def _store_outputs(
 ) -> None:
     TOKENS: tl.constexpr = targets.shape[0]
     HIDDEN: tl.constexpr = w2.format.value.rows
-    values = _finish_strip(total, w2, tile.expert, first, TOKENS)
+    values = _finish_subtile(total, w2, tile.expert, first, TOKENS)
     if factor is not None:
         values *= tl.where(applied_early(factor), factor, 1.0)[:, None]
     columns = first + tl.arange(0, values.shape[1])[None, :]

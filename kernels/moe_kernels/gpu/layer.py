@@ -68,8 +68,8 @@ def _run(
     plan = tiles.choose(layer, tokens, tiles.machine_of(x.device), experts.tuning)
     specialized = plan.specialized and takes(x, x_scale, experts, out)
     if plan.path == "decode":
-        products = hopper_decode.decode if specialized else decode.decode
-        products(list_experts(x, x_scale, choices, experts, plan), experts, out, plan)
+        multiply = hopper_decode.decode if specialized else decode.decode
+        multiply(list_experts(x, x_scale, choices, experts, plan), experts, out, plan)
     elif plan.path == "chunked":
         _run_in_chunks(x, x_scale, choices, experts, out, plan)
     else:

@@ -244,7 +244,7 @@ def select(
     exists: tl.tensor,
     ROUTER: tl.constexpr,
 ) -> tl.tensor:
-    """Each expert's place among its token's choices, or −1."""
+    """Each expert's rank among its token's choices, or −1."""
     biased = scores
     if bias is not None:
         # The zero makes it a load for every token, and so one in the scores' layout.

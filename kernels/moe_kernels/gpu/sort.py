@@ -25,7 +25,7 @@ WARPS = 16  # each routes one token at a time
 # each multiprocessor, and a second only once the first would need more than `FEW_ROUNDS`.
 FEW_CHUNKS, MAX_CHUNKS, FEW_ROUNDS = 128, 256, 4
 RANKED_PAIRS = tl.constexpr(64)  # at a time, each against all the others; more would spill
-PLACED_PAIRS = tl.constexpr(512)
+SCATTERED_PAIRS = tl.constexpr(512)
 COUNTS_PER_BLOCK = tl.constexpr(16384)
 
 
@@ -36,7 +36,7 @@ class SortedRows(NamedTuple):
         size: How many there can be.
         weights: [tokens, top_k], the routing weights.
         order: [pairs], each row's pair. Pairs of no local expert have no row.
-        places: [pairs], each pair's row, or −1.
+        inverse_order: [pairs], each pair's row, or −1.
         capacity: The rows of each expert in the batched layout, which has none of those three.
     """
 
@@ -44,7 +44,7 @@ class SortedRows(NamedTuple):
     tables: Tables
     weights: Tensor | None = None
     order: Tensor | None = None
-    places: Tensor | None = None
+    inverse_order: Tensor | None = None
     capacity: int = 0
 
 
@@ -68,7 +68,7 @@ def sort_pairs(
     choices, weights, ids = choices.stored()
     pairs, chunk = ids.numel(), routing_rounds(len(x)) * WARPS
     chunks, bins = cdiv(len(x), chunk), bins_for(experts.num_local)
-    local, rank, order, places = (x.new_empty(pairs, dtype=torch.int32) for _ in range(4))
+    local, rank, order, inverse_order = (x.new_empty(pairs, dtype=torch.int32) for _ in range(4))
     counted = {
         "local": local,
         "rank": rank,
@@ -96,11 +96,11 @@ def sort_pairs(
         pairs=pairs,
         chunk_pairs=chunk * choices.router.top_k,
         order=order,
-        places=places,
+        inverse_order=inverse_order,
         **tables.arguments(),
         num_warps=WARPS,
     )
-    return (first.x, first.x_scale), SortedRows(pairs, tables, weights, order, places)
+    return (first.x, first.x_scale), SortedRows(pairs, tables, weights, order, inverse_order)
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "chunk"])
@@ -180,7 +180,7 @@ def sort_kernel(
     rank: tl.tensor,
     histograms: tl.tensor,
     order: tl.tensor,
-    places: tl.tensor,
+    inverse_order: tl.tensor,
     gate_up_table: tl.tensor,
     down_table: tl.tensor,
     pairs: tl.tensor,
@@ -190,7 +190,7 @@ def sort_kernel(
     DOWN_HEIGHT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Place one chunk's pairs: after those of lower experts, then after those of lower chunks."""
+    """Scatter one chunk's pairs: after those of lower experts, then after those of lower chunks."""
     begin(PDL)
     CHUNKS: tl.constexpr = max(1, min(64, COUNTS_PER_BLOCK // BINS))
     program, chunks = tl.program_id(0), tl.num_programs(0)
@@ -211,10 +211,10 @@ def sort_kernel(
     write_tables(gate_up_table, down_table, firsts, totals, GATE_UP_HEIGHT, DOWN_HEIGHT)
 
     last = tl.minimum((program + 1) * chunk_pairs, pairs)
-    for start in range(program * chunk_pairs, last, PLACED_PAIRS):
-        pair = start + tl.arange(0, PLACED_PAIRS)
+    for start in range(program * chunk_pairs, last, SCATTERED_PAIRS):
+        pair = start + tl.arange(0, SCATTERED_PAIRS)
         expert = tl.load(local + pair, pair < last, other=-1)
-        place = tl.gather(offsets, tl.maximum(expert, 0), 0)
-        place += tl.load(rank + pair, expert >= 0, other=0)
-        tl.store(order + place, pair, expert >= 0)
-        tl.store(places + pair, tl.where(expert >= 0, place, -1), pair < last)
+        row = tl.gather(offsets, tl.maximum(expert, 0), 0)
+        row += tl.load(rank + pair, expert >= 0, other=0)
+        tl.store(order + row, pair, expert >= 0)
+        tl.store(inverse_order + pair, tl.where(expert >= 0, row, -1), pair < last)

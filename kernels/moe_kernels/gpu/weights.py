@@ -1,7 +1,7 @@
 """How a kernel is handed `w13` or `w2`, and the one way in which it multiplies by a tile of them.
 
 Decode and batches both call `add_product`. Its `rows` are a vector of any rows of one expert, or a
-scalar that stands for the consecutive rows from it on. Such a run is called a strip.
+scalar that stands for the consecutive rows from it on. Such a run is called a subtile.
 """
 
 import functools
@@ -87,7 +87,7 @@ def weights_of(experts: Experts, name: str) -> Weights:
 
 
 def descriptor_of(experts: Experts, name: str, rows: int) -> TensorDescriptor | None:
-    """One step of a strip of `rows` rows for the copy engine (TMA), if it can address that."""
+    """One step of a subtile of `rows` rows for the copy engine (TMA), if it can address that."""
     values = getattr(experts, name)
     columns = layer_of(experts).group * values.shape[2] // experts.format.columns(values)
     size = values.dtype.itemsize
@@ -128,7 +128,7 @@ def add_product(
 ) -> tl.tensor:
     """Add the product of `x` [tokens, k] and the `group`-th run of k columns of some weight rows.
 
-    A `descriptor` copies strips by TMA. `FOLD` and `skew` are those of `load_group`, and the
+    A `descriptor` copies subtiles by TMA. `FOLD` and `skew` are those of `load_group`, and the
     layout of `total` is that of `accumulate`. Scales of whole rows are left to `finish_rows`.
     """
     FORMAT: tl.constexpr = weights.format.value
@@ -212,11 +212,11 @@ def _load_tile(
 
 @triton.jit
 def _each(rows: tl.tensor, FORMAT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """`rows` as a vector. A strip repeats the matrix's last row, so that no load needs a mask."""
+    """`rows` as a vector. A subtile repeats the matrix's last row, so that no load needs a mask."""
     each = rows
     if len(rows.shape) == 0:
         each = rows + tl.arange(0, WIDTH)
-        if FORMAT.rows % (2 * WIDTH) != 0:  # strips come in pairs
+        if FORMAT.rows % (2 * WIDTH) != 0:  # subtiles come in pairs
             each = tl.minimum(each, FORMAT.rows - 1)
     return each
 
@@ -225,7 +225,7 @@ def _each(rows: tl.tensor, FORMAT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tens
 def _scale(
     weights: Weights, expert: tl.tensor, rows: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Each row's `index`-th scale. It is a scalar for a strip that lies in one block."""
+    """Each row's `index`-th scale. It is a scalar for a subtile that lies in one block."""
     FORMAT: tl.constexpr = weights.format.value
     ALIGNED: tl.constexpr = (FORMAT.up_row + FORMAT.up_shift) % WIDTH == 0
     if len(rows.shape) == 0 and FORMAT.scale_height % WIDTH == 0 and ALIGNED:

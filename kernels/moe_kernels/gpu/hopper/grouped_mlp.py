@@ -34,7 +34,7 @@ from moe_kernels.gpu.sort import SortedRows
 
 TILE_ROWS = 2 * SIDE_ROWS.value
 STAGES = 4  # as many as shared memory holds
-DOWN_STEPS = 8  # in an item, if its strips allow: with fewer, drawing the next would take as long
+DOWN_STEPS = 8  # in an item, if its subtiles allow: with fewer, drawing the next would take as long
 LEAD_ROUNDS = 3  # of gate-up items that every program takes before the first down item
 NOTICE = 6  # steps, which is about the time that drawing an item takes
 
@@ -45,7 +45,7 @@ class Work(Constant):
 
     Attributes:
         gate_up_parts: One for each group of features.
-        down_parts: Each is `span` pairs of strips of `w2`.
+        down_parts: Each is `span` pairs of subtiles of `w2`.
         lead: The tiles by which the gate-up items run ahead of the down items.
         notice: The steps that the loaders have left when they ask for the next item.
     """
@@ -76,20 +76,20 @@ def grouped_mlp(
     assert x_scale is not None and rows.weights is not None
     top_k = rows.weights.shape[1]
     sms, groups = tiles.machine_of(x.device).sms, experts.intermediate // GROUP.value
-    pairs_of_strips = experts.hidden // (2 * GROUP.value)
+    pairs_of_subtiles = experts.hidden // (2 * GROUP.value)
     most = max(1, DOWN_STEPS // groups)
-    span = max(count for count in range(1, most + 1) if pairs_of_strips % count == 0)
+    span = max(count for count in range(1, most + 1) if pairs_of_subtiles % count == 0)
     lead = max(BAND.value, cdiv(LEAD_ROUNDS * sms, groups))
-    work = Work(top_k, groups, pairs_of_strips // span, span, lead, STAGES, NOTICE)
+    work = Work(top_k, groups, pairs_of_subtiles // span, span, lead, STAGES, NOTICE)
     launch(
         grouped_mlp_kernel,
         (tiles.persistent_programs(x.device),),
         x.device,
         x=x,
         x_scale=x_scale,
-        w13=_strips_of(experts.w13),
+        w13=_subtiles_of(experts.w13),
         w13_scale=experts.w13_scale,
-        w2=_strips_of(experts.w2),
+        w2=_subtiles_of(experts.w2),
         w2_scale=experts.w2_scale,
         table=rows.tables.gate_up,
         order=rows.order,
@@ -103,9 +103,9 @@ def grouped_mlp(
     )
 
 
-def _strips_of(weights: Tensor) -> TensorDescriptor:
-    strip = [GROUP.value, GROUP.value]
-    return TensorDescriptor.from_tensor(weights.flatten(0, 1), strip, ring.WEIGHTS_LAYOUT.value)
+def _subtiles_of(weights: Tensor) -> TensorDescriptor:
+    subtile = [GROUP.value, GROUP.value]
+    return TensorDescriptor.from_tensor(weights.flatten(0, 1), subtile, ring.WEIGHTS_LAYOUT.value)
 
 
 @gluon.jit(do_not_specialize=["x_scale", "w13_scale", "w2_scale"])
@@ -160,14 +160,14 @@ def _loader(
     item = queue.receive(mail, number)
     while item.count > 0:
         if item.part < WORK.gate_up_parts:
-            strip = (2 * item.expert + side) * INNER + item.part
+            subtile = (2 * item.expert + side) * INNER + item.part
             step = _load_item(
-                stages, mail, number, item, step, side, gate_up, strip, 1, HIDDEN, WORK
+                stages, mail, number, item, step, side, gate_up, subtile, 1, HIDDEN, WORK
             )
         else:
-            strip = item.expert * HIDDEN + (item.part - WORK.gate_up_parts) * WORK.span * 2 + side
+            subtile = item.expert * HIDDEN + (item.part - WORK.gate_up_parts) * WORK.span * 2 + side
             step = _load_item(
-                stages, mail, number, item, step, side, down, strip, WORK.span, INNER, WORK
+                stages, mail, number, item, step, side, down, subtile, WORK.span, INNER, WORK
             )
         number += 1
         item = queue.receive(mail, number)
@@ -182,18 +182,18 @@ def _load_item(
     step: gl.tensor,
     side: gl.constexpr,
     operands: Operands,
-    strip: gl.tensor,
-    STRIPS: gl.constexpr,
+    subtile: gl.tensor,
+    SUBTILES: gl.constexpr,
     GROUPS: gl.constexpr,
     WORK: gl.constexpr,
 ) -> gl.tensor:
-    """Load every other strip from `strip` on. Returns the step that follows."""
-    STEPS: gl.constexpr = STRIPS * GROUPS
+    """Load every other subtile from `subtile` on. Returns the step that follows."""
+    STEPS: gl.constexpr = SUBTILES * GROUPS
     rows, any_rows = mail.rows.index(number % SLOTS * 2 + side), item.count > side * SIDE_ROWS
     for index in range(STEPS):
         if side == 0:
             mbarrier.arrive(mail.wanted.index(0), pred=index == max(STEPS - WORK.notice, 0))
-        at = strip + index // GROUPS * 2
+        at = subtile + index // GROUPS * 2
         ring.fill(stages, step + index, side, operands, rows, any_rows, at, index % GROUPS, GROUPS)
     return step + STEPS
 

@@ -1,6 +1,6 @@
 """The ring of shared-memory stages that loading warps fill and multiplying warps empty.
 
-A stage holds one group of 128 columns, in two sides. Each side has a strip of 128 weight rows, 64
+A stage holds one group of 128 columns, in two sides. Each side has a subtile of 128 weight rows, 64
 rows of activations, and the scales of both. A loader fills one side. A multiplier takes the
 activations of one side, and the weights of both.
 
@@ -75,7 +75,7 @@ def fill(
     operands: Operands,
     rows: gl.shared_memory_descriptor,
     any_rows: gl.tensor,
-    strip: gl.tensor,
+    subtile: gl.tensor,
     group: gl.tensor,
     GROUPS: gl.constexpr,
 ) -> None:
@@ -86,9 +86,9 @@ def fill(
     full, at = ring.full.index(stage), 2 * stage + side
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     mbarrier.expect(full, GROUP * GROUP)
-    corner = [strip * GROUP, group * GROUP]
+    corner = [subtile * GROUP, group * GROUP]
     tma.async_copy_global_to_shared(operands.weights, corner, full, ring.weights.index(at))
-    scale = operands.weight_scales + strip * GROUPS + group + gl.zeros([1], gl.int32, BY_LANE)
+    scale = operands.weight_scales + subtile * GROUPS + group + gl.zeros([1], gl.int32, BY_LANE)
     async_copy.async_copy_global_to_shared(ring.weight_scales.index(at), scale)
     if any_rows:
         # The rows are read anew at every step, because their addresses would not fit in registers.
@@ -106,7 +106,7 @@ def fill(
 def multiply(
     ring: Ring, first_step: gl.tensor, side: gl.constexpr, GROUPS: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """One side's activations times each of the two strips, summed over the next `GROUPS` steps."""
+    """One side's activations times each of two subtiles, summed over the next `GROUPS` steps."""
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SUM_LAYOUT)
     left = gl.zeros([SIDE_ROWS, GROUP], gl.float32, SUM_LAYOUT)
     right = gl.zeros([SIDE_ROWS, GROUP], gl.float32, SUM_LAYOUT)
