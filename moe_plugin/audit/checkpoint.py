@@ -1,7 +1,7 @@
 """A checkpoint's files, read one tensor at a time and within a budget."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ class Checkpoint:
     Attributes:
         layers: For each layer's number and each prefix before it, the tensors' names by their rest.
         allowance: The bytes of experts that may still be read.
+        times_read: For each expert, the layers in which it was.
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
@@ -40,6 +41,7 @@ class Checkpoint:
             if match := IN_A_LAYER.fullmatch(name):
                 self.layers[int(match[2])][match[1]][match[3]] = name
         self.allowance = max(FIRST_SHARE * size, FIRST_BYTES)
+        self.times_read: Counter[int | None] = Counter()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

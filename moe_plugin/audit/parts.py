@@ -4,6 +4,7 @@ This is where the weights, their scales and the activation are checked. The weig
 checkpoint, for as many experts as its allowance lets us read.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -50,13 +51,24 @@ def _listed(compared: list[int | None]) -> str:
     return " and ".join([routed] * bool(numbers) + ["the shared expert"] * (SHARED in compared))
 
 
-def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors, str]]:
-    """Each layer takes other experts, and may spend a share of its own size on reading them."""
-    facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
-    local = list(facts.local_experts)
-    start = layer_number(facts.name) or 0
+def _choose(oracle: Oracle) -> list[int | None]:
+    """Those that earlier layers read least, so that a model's layers together cover every number.
+
+    Among equals the last comes early, because faults gather at the end, and the rest are spread.
+    """
+    local, layer = list(oracle.facts.local_experts), oracle.weights.layer
+    start = layer_number(oracle.facts.name) or 0
     places = (start + step * len(local) // MOST_EXPERTS for step in range(MOST_EXPERTS))
-    experts: list[int | None] = list(dict.fromkeys(local[place % len(local)] for place in places))
+    first, *spread = (local[place % len(local)] for place in places)
+    times_read = layer.files.times_read if layer else Counter()
+    experts = dict.fromkeys([first, local[-1], *spread, *local])
+    return [*sorted(experts, key=times_read.__getitem__)[:MOST_EXPERTS]]
+
+
+def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors, str]]:
+    """Each layer may spend a share of its own size on reading them."""
+    facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
+    local, experts = facts.local_experts, _choose(oracle)
     wanted = [experts[0], *[SHARED] * reference.has_shared, *experts[1:]]
     if layer is not None:
         sizes = {
@@ -73,6 +85,7 @@ def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors,
             affordable = size <= layer.files.allowance or (first and leads)
             if affordable and (tensors := _stored(oracle, expert)):
                 layer.files.allowance -= size
+                layer.files.times_read[expert] += 1
                 yield expert, tensors, "from the checkpoint"
                 continue
         if leads and (tensors := oracle.weights.loaded_mlp(expert)):

@@ -260,3 +260,14 @@ def test_only_a_small_share_of_a_large_checkpoint_is_read(tmp_path, monkeypatch)
     assert 1 < sum("from the checkpoint" in report["compared_with"] for report in found) < 8
     share = sum(t.nbytes for t in read.values()) / (tmp_path / "model.safetensors").stat().st_size
     assert 0.01 < share < 0.05
+
+
+def test_the_layers_together_read_every_expert_and_the_last_one_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "FIRST_BYTES", 0)
+    monkeypatch.setattr(checkpoint, "SHARE_OF_LAYER", 0.15)  # under 5 of a layer's 32
+    make_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=8, num_experts=32)
+    said = (report["compared_with"].rpartition(";")[2] for report in reports(load_model(tmp_path)))
+    read = [set(map(int, re.findall(r"\d+", phrase))) for phrase in said]
+    assert 31 in read[0]
+    assert max(map(len, read)) < 8
+    assert set().union(*read) == set(range(32))
