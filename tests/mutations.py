@@ -148,10 +148,22 @@ FAULTS = {
         "True",
     ),
     "the audit passes any expert": (
-        "moe_plugin/audit/parts.py",
+        "moe_plugin/audit/one_expert.py",
+        "tests/plugin/test_every_expert.py",
+        "return near and (",
+        "return True or (",
+    ),
+    "the audit passes any activation": (
+        "moe_plugin/audit/one_expert.py",
         "tests/plugin/test_checkpoints.py",
-        "if error <= facts.noise and",
-        "if True or",
+        "if doubt < MOST_DOUBT",
+        "if False",
+    ),
+    "the audit passes any slice": (
+        "moe_plugin/audit/parts.py",
+        "tests/plugin/test_every_expert.py",
+        "if error > oracle.facts.noise",
+        "if False",
     ),
     "the audit misses an unwritten parameter": (
         "moe_plugin/adapter/blocks/written.py",

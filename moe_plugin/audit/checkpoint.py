@@ -24,6 +24,7 @@ class Checkpoint:
         layers: For each layer's number and each prefix before it, the tensors' names by their rest.
         allowance: The bytes of experts that may still be read.
         times_read: For each expert, the layers in which it was.
+        slices: What `slices.keeping_slices` cut from the experts' tensors, by their names.
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
@@ -42,6 +43,7 @@ class Checkpoint:
                 self.layers[int(match[2])][match[1]][match[3]] = name
         self.allowance = max(FIRST_SHARE * size, FIRST_BYTES)
         self.times_read: Counter[int | None] = Counter()
+        self.slices: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -1,27 +1,27 @@
 """Comparing the kernels of the experts and the shared expert with the reference's own code.
 
 This is where the weights, their scales and the activation are checked. The weights come from the
-checkpoint, for as many experts as its allowance lets us read.
+checkpoint: a slice of every expert, and as many whole ones as its allowance lets us read.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from moe_kernels.accuracy import row_errors
-from moe_plugin.audit import checkpoint, stored
-from moe_plugin.audit.fit import fit, same
+from moe_plugin.audit import checkpoint, slices, stored
+from moe_plugin.audit.one_expert import MAGNITUDES, compare_expert, may_clip
 from moe_plugin.audit.oracle import Oracle, noise
 from moe_plugin.audit.reference.base import DOWN_NAMES, Tensors
-from moe_plugin.audit.site import Broken, Shard, unmeasurable_on_error
+from moe_plugin.audit.site import Broken, Shard, Unmeasurable, unmeasurable_on_error
 from moe_plugin.audit.weights import ALL, layer_number
 
-TOKENS = 16
+SLICE_TOKENS = 3
+MOST_SUSPECTS = 2  # if the worst slices belong to experts that are right, slices tell nothing here
 MOST_EXPERTS = 16  # in a layer, if the checkpoint's allowance reaches so far
-# Static scales suit only inputs of the size that calibration saw, and we do not know that size.
-MAGNITUDES = (1.0, 1 / 4, 4.0, 1 / 16, 1 / 64)
 SHARED = None  # in place of an expert
 
 
@@ -35,14 +35,64 @@ def compare_parts(oracle: Oracle, first: bool) -> list[str]:
     """
     if oracle.reference.one_expert is None or not oracle.site.source.real_weights:
         return []
+    errors: dict[int, float] = {}
+    with suppress(Unmeasurable), unmeasurable_on_error("comparing slices"):
+        errors = _slice_errors(oracle)
+    # A slice refuses nothing. The experts whose slices differ most are read whole, which decides.
+    off = [expert for expert, error in errors.items() if error > oracle.facts.noise]
+    suspects = sorted(off, key=errors.__getitem__, reverse=True)[:MOST_SUSPECTS]
     compared: dict[str, list[int | None]] = {}
-    for expert, tensors, origin in _weights(oracle, first):
+    for expert, tensors, origin in _weights(oracle, first, suspects):
         number = None if expert is SHARED else oracle.facts.local_experts[expert]
         what = "the shared expert" if number is None else f"expert {number}"
         with unmeasurable_on_error(f"comparing {what}"):
             _compare(oracle, expert, tensors, f"{what} of {oracle.reference.described} {origin}")
         compared.setdefault(origin, []).append(number)
-    return [f"{_listed(numbers)} {origin}" for origin, numbers in compared.items()]
+    agreed, held = len(errors) - len(off), len(oracle.facts.local_experts)
+    share = "every expert" if agreed == held else f"{agreed} of {held} experts"
+    said = [f"{_listed(numbers)} {origin}" for origin, numbers in compared.items()]
+    return [f"a slice of {share} from the checkpoint"] * (agreed > 0) + said
+
+
+def _slice_errors(oracle: Oracle) -> dict[int, float]:
+    """For each expert whose slice can be read, how far the kernel is from it."""
+    facts = oracle.facts
+    if oracle.weights.layer is None:
+        return {}
+    # Few features have to be large to drive the activation, and the harder the more a fault shows.
+    sizes = MAGNITUDES[::-1] if may_clip(facts) else MAGNITUDES[-1:]
+    x = noise(SLICE_TOKENS, slices.WIDTH, seed=3, device=torch.device("cpu"))
+    x = torch.cat([x * size * (facts.experts_hidden / slices.WIDTH) ** 0.5 for size in sizes])
+    x, ones = x.to(facts.dtype).float(), torch.ones(len(x), 1)
+    outputs = {
+        expert: oracle.reference.run_expert(x, ones, _own(tensors)).view(len(sizes), -1)
+        for expert in facts.local_experts
+        if (tensors := _stored(oracle, expert, sliced=True))
+    }
+    if not outputs:
+        return {}
+    wanted = torch.stack([*outputs.values()], 1)
+    for tokens, right in zip(x.split(SLICE_TOKENS), wanted, strict=True):
+        got, lengths = _served_slices(oracle, tokens, [*outputs]), right.norm(dim=1)
+        # An expert that gives next to nothing may be lost to rounding, which does no harm.
+        errors = (got.reshape_as(right) - right).norm(dim=1) / lengths.clamp(lengths.median() / 8)
+        errors = errors.nan_to_num(torch.inf)
+        if errors.median() <= 0.75 * facts.noise:  # and so nothing is clipped at this size
+            break
+    return dict(zip(outputs, errors.tolist(), strict=True))
+
+
+def _served_slices(oracle: Oracle, x: Tensor, experts: list[int]) -> Tensor:
+    """The first outputs of each expert in turn, for tokens that start with `x` and go on with 0."""
+    facts, width = oracle.facts, x.shape[1]
+    rows = pad(x, (0, facts.experts_hidden - width)).to(facts.device).repeat(len(experts), 1)
+    ids = torch.tensor(experts, device=facts.device).repeat_interleave(len(x))[:, None]
+    batches = (t.split(facts.sizes[-1]) for t in (rows, torch.ones_like(rows[:, :1]), ids))
+    return torch.cat([output[:, :width].cpu() for output in map(oracle.site.experts, *batches)])
+
+
+def _own(tensors: Tensors) -> Tensors:
+    return {name.removeprefix("experts."): tensor for name, tensor in tensors.items()}
 
 
 def _listed(compared: list[int | None]) -> str:
@@ -65,11 +115,13 @@ def _choose(oracle: Oracle) -> list[int | None]:
     return [*sorted(experts, key=times_read.__getitem__)[:MOST_EXPERTS]]
 
 
-def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors, str]]:
-    """Each layer may spend a share of its own size on reading them."""
+def _weights(
+    oracle: Oracle, first: bool, suspects: list[int]
+) -> Iterator[tuple[int | None, Tensors, str]]:
+    """Each layer may spend a share of its own size on reading them, and more on `suspects`."""
     facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
     local, experts = facts.local_experts, _choose(oracle)
-    wanted = [experts[0], *[SHARED] * reference.has_shared, *experts[1:]]
+    wanted = dict.fromkeys([*suspects, experts[0], *[SHARED] * reference.has_shared, *experts[1:]])
     if layer is not None:
         sizes = {
             "expert": layer.size(reference.expert_tensors, facts.num_experts),
@@ -82,7 +134,7 @@ def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors,
         leads = expert in (experts[0], SHARED)
         if layer is not None:
             size = sizes["shared" if expert is SHARED else "expert"]
-            affordable = size <= layer.files.allowance or (first and leads)
+            affordable = size <= layer.files.allowance or (first and leads) or expert in suspects
             if affordable and (tensors := _stored(oracle, expert)):
                 layer.files.allowance -= size
                 layer.files.times_read[expert] += 1
@@ -92,7 +144,7 @@ def _weights(oracle: Oracle, first: bool) -> Iterator[tuple[int | None, Tensors,
             yield expert, tensors, "as loaded"
 
 
-def _stored(oracle: Oracle, expert: int | None) -> Tensors | None:
+def _stored(oracle: Oracle, expert: int | None, sliced: bool = False) -> Tensors | None:
     """The weights, with the down projection cut to what this rank holds."""
     facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
     assert layer is not None
@@ -101,13 +153,14 @@ def _stored(oracle: Oracle, expert: int | None) -> Tensors | None:
     if shard is None or any("norm" in name for name in wanted):
         return None
     number = ALL if expert is SHARED else facts.local_experts[expert]
+    device = torch.device("cpu") if sliced else facts.device
     try:
-        tensors = {name: layer.read(name, facts.device, number) for name in wanted}
+        tensors = {name: layer.read(name, device, number, sliced) for name in wanted}
     except stored.Unreadable:
         return None
     for name, tensor in tensors.items():
         like = wanted[name].shape[-tensor.ndim :]
-        if reference.is_code and tensor.shape != like:
+        if reference.is_code and tensor.shape != like and not sliced:
             return None  # a layout that neither we nor transformers know
         if shard.ranks > 1 and any(down in name for down in DOWN_NAMES):
             transposed = expert is not SHARED and reference.transposed
@@ -131,29 +184,26 @@ def _share(down: Tensor, shard: Shard, transposed: bool) -> Tensor | None:
 
 def _compare(oracle: Oracle, expert: int | None, tensors: Tensors, what: str) -> None:
     site, facts, reference = oracle.site, oracle.facts, oracle.reference
-    width = facts.hidden if expert is SHARED else facts.experts_hidden
-    magnitudes = MAGNITUDES if facts.static_scales or facts.dtype == torch.float16 else (1.0,)
-    fits = []
-    for magnitude in magnitudes:
-        x = (magnitude * noise(TOKENS, width, seed=2, device=facts.device)).to(facts.dtype)
+
+    def weights(x: Tensor) -> Tensor:
+        """Unequal, and the same for a token and its negative."""
+        return 0.5 + torch.arange(len(x), device=x.device)[:, None] % 4 / 8
+
+    def served(x: Tensor) -> Tensor:
         if expert is SHARED:
-            got = site.shared(x)
-            wanted = reference.run_shared(x.float(), oracle.weights.small, tensors)
-            wanted = wanted * (facts.shared_shard.ranks if facts.shared_shard else 1)
-        else:
-            weights = torch.linspace(0.5, 1, TOKENS, device=facts.device)[:, None]
-            got = site.experts(x, weights, torch.full_like(weights, expert, dtype=torch.long))
-            own = {name.removeprefix("experts."): tensor for name, tensor in tensors.items()}
-            wanted = reference.run_expert(x.float(), weights, own)
-        error, gain = float(row_errors(got, wanted).median()), fit(got, wanted).gain
-        if error <= facts.noise and (same(gain, 1.0, facts.noise / 2) or not wanted.any()):
-            return
-        fits.append((error, gain, fit(got, wanted).errors.median() <= facts.noise))
-    error, gain, multiple = min(fits)
-    who = f"{facts.block}'s shared expert" if expert is SHARED else facts.kernel
-    if multiple:
-        raise Broken(f"{who} gives {gain:.3g} times {what}", 1.0 if expert is SHARED else gain)
-    raise Broken(
-        f"{who} is {error:.0%} off {what}, where rounding explains {facts.noise:.0%}. Its "
-        "activation, its weights or their scales are not the model's"
-    )
+            return site.shared(x)
+        return site.experts(x, weights(x), torch.full_like(weights(x), expert, dtype=torch.long))
+
+    def right(x: Tensor) -> Tensor:
+        if expert is SHARED:
+            ranks = facts.shared_shard.ranks if facts.shared_shard else 1
+            return reference.run_shared(x, oracle.weights.small, tensors) * ranks
+        return reference.run_expert(x, weights(x), _own(tensors))
+
+    if expert is not SHARED:
+        return compare_expert(served, right, facts.experts_hidden, facts, facts.kernel, what)
+    try:
+        compare_expert(served, right, facts.hidden, facts, f"{facts.block}'s shared expert", what)
+    except Broken as fault:
+        fault.gain = 1.0  # the factor of the routed experts is as it was measured
+        raise

@@ -34,19 +34,23 @@ class StoredLayer:
         self.prefix, self.names, self.reference = prefix, names, reference
         self.quantization = keys.flatten(source.config).get("quantization_config") or {}
         self.sources: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+        self._by_expert: dict[int, list[str]] = defaultdict(list)
         for rest, full in names.items():
-            number = EXPERT_NUMBER.search(rest)
+            self._by_expert[_expert_of(rest)].append(full)
             if place := reference.locate(stored.plain_name(EXPERT_NUMBER.sub("0", rest))):
-                self.sources[place[0]][int(number[0]) if number else ALL][place[1]] = full
+                self.sources[place[0]][_expert_of(rest)][place[1]] = full
 
-    def read(self, name: str, device: torch.device, expert: int = ALL) -> Tensor:
+    def read(
+        self, name: str, device: torch.device, expert: int = ALL, sliced: bool = False
+    ) -> Tensor:
         """In float32, unless it is a table of integers. Raises `stored.Unreadable`."""
         stacked = expert != ALL and expert not in self.sources.get(name, ())
         sources = self.sources.get(name, {}).get(ALL if stacked else expert)
         if not sources:
             raise stored.Unreadable
         row = expert if stacked else None
-        parts = {part: self._decode(full, row, device) for part, full in sources.items()}
+        files = self.files.slices if sliced else self.files
+        parts = {part: self._decode(files, full, row, device) for part, full in sources.items()}
         return self.reference.join(name, parts, stacked)
 
     def size(self, names: Tensors, num_experts: int = 1) -> float:
@@ -92,16 +96,20 @@ class StoredLayer:
         plain = stored.plain_name(full)
         stem = plain.removesuffix(".weight")
         starts = (f"{stem}.",) if stem != plain else (f"{stem}.", f"{stem}_")
-        others = (name for name in self.names.values() if name.startswith(starts) and name != full)
-        return {name[len(stem) + 1 :]: name for name in others}
+        others = (name for name in self._by_expert[_expert_of(full)] if name.startswith(starts))
+        return {name[len(stem) + 1 :]: name for name in others if name != full}
 
     def _rest(self, pattern: str) -> str:
         """The name in its layer of the weight that an expert's tensor is, or is stored with."""
         return pattern.removeprefix(self.prefix).replace("{}", "0").rpartition(".")[0] + ".weight"
 
-    def _decode(self, full: str, row: int | None, device: torch.device) -> Tensor:
+    def _decode(
+        self, files: Checkpoint | Tensors, full: str, row: int | None, device: torch.device
+    ) -> Tensor:
         def load(name: str) -> Tensor:
-            tensor = self.files[name]
+            if name not in files:
+                raise stored.Unreadable
+            tensor = files[name]
             tensor = tensor if row is None or tensor.numel() == 1 else tensor[row]
             return tensor if name.endswith(("_shape", "g_idx")) else tensor.to(device)
 
@@ -256,6 +264,10 @@ class Weights:
                 tensor = tensor.chunk(2)[not is_gate]
             tensors[name] = tensor.T if transposed and tensor.ndim == 2 else tensor
         return tensors
+
+
+def _expert_of(name: str) -> int:
+    return int(number[0]) if (number := EXPERT_NUMBER.search(name)) else ALL
 
 
 def _likeness(first: str, second: str) -> float:

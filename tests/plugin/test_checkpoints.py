@@ -52,7 +52,8 @@ def test_the_status_names_the_reference_and_what_was_read(tmp_path):
     assert report["verdict"] == "ok"
     assert re.fullmatch(
         r"transformers' DeepseekV3MoE and the checkpoint's router; the block and the decoder "
-        r"layer; experts (\d+, ){15}15 and the shared expert from the checkpoint",
+        r"layer; a slice of every expert from the checkpoint; "
+        r"experts (\d+, ){15}15 and the shared expert from the checkpoint",
         report["compared_with"],
     )
 
@@ -95,10 +96,20 @@ def test_deepseek_v2_that_renormalizes(tmp_path):
     assert report["compared_with"].startswith("the config's keys")
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "fp8_per_block"}], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "float16"}, {"quantization": "fp8_per_block"}], ids=str
+)
 def test_an_activation_that_vllm_ignores(tmp_path, options):
     make_checkpoint(tmp_path, "qwen3_moe", hidden_act="gelu", **ONE)
-    refused(tmp_path, r"is \d+% off expert \d+ .* Its activation", **options)
+    refused(tmp_path, r"off expert \d+ .* Its activation|activation of expert \d+", **options)
+
+
+@pytest.mark.parametrize("scheme", ["modelopt_fp8", "modelopt_nvfp4"])
+def test_an_activation_that_rounding_could_hide(tmp_path, scheme):
+    """Static scales are tried on small inputs too, and four bits are allowed a large error."""
+    source = make_checkpoint(tmp_path / "source", "qwen3_moe", hidden_act="gelu", **ONE)
+    folder = quantize_checkpoint(source, tmp_path, scheme)[0]
+    refused(folder, r"does not follow the activation of expert \d+", dtype="bfloat16")
 
 
 @pytest.mark.parametrize("hidden", [256, 384])
@@ -157,6 +168,7 @@ def test_no_healthy_quantized_checkpoint_is_refused(tmp_path, scheme):
     folder, _ = quantize_checkpoint(source, tmp_path, scheme)
     (report,) = reports(load_model(folder, dtype="bfloat16"))
     assert report["verdict"] == "ok", report
+    assert "a slice of every expert" in report["compared_with"]
 
 
 def test_block_fp8_without_the_experts_scales(tmp_path):
@@ -257,7 +269,7 @@ def test_only_a_small_share_of_a_large_checkpoint_is_read(tmp_path, monkeypatch)
     make_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=8)
     found = reports(load_model(tmp_path))
     assert {report["verdict"] for report in found} == {"ok"}
-    assert 1 < sum("from the checkpoint" in report["compared_with"] for report in found) < 8
+    assert 1 < sum(report["compared_with"].endswith("as loaded") for report in found) < 7
     share = sum(t.nbytes for t in read.values()) / (tmp_path / "model.safetensors").stat().st_size
     assert 0.01 < share < 0.05
 

@@ -68,6 +68,8 @@ FAMILIES = {
         "mla_scale_kv_lora": True,
     },
     "gpt_oss": {"num_local_experts": 16, "head_dim": 64, "sliding_window": 8},
+    "granitemoe": {"num_local_experts": 16},
+    "llama4_text": {"num_local_experts": 16, "num_experts_per_tok": 1, "head_dim": 64},
     "llama": {},
 }
 PROMPT = torch.randint(256, (24,), generator=torch.Generator().manual_seed(1)).tolist()

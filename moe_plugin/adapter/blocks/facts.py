@@ -67,7 +67,7 @@ def facts_of(runner: Any, owners: tuple[nn.Module, ...], source: Source, reloade
         has_shared=shared is not None,
         stream_divisor=factor if _stream_is_divided(runner, owners) else 1.0,
         known_fault=_float16_fault(runner, owners, source) if factor != 1.0 else None,
-        local_experts=_local_experts(runner),
+        local_experts=local_experts(runner),
         experts_shard=None if moved else _experts_shard(moe),
         shared_shard=None if shared is None else _shard_of(down_projection(shared)),
     )
@@ -96,7 +96,7 @@ def _sizes(runner: Any, device: torch.device) -> tuple[int, ...]:
     return (*sorted({size for size in (*SIZES, *kernel_edges(runner)) if size < largest}), largest)
 
 
-def _local_experts(runner: Any) -> dict[int, int]:
+def local_experts(runner: Any) -> dict[int, int]:
     """At the start, physical expert p is a copy of logical expert p, counted round."""
     physical, expert_map = physical_experts(runner), runner.routed_experts._expert_map
     held = physical >= 0 if expert_map is None else expert_map.cpu()[physical] >= 0

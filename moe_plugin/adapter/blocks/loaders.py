@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -15,10 +16,12 @@ from vllm.model_executor.model_loader.runai_streamer_loader import RunaiModelStr
 from vllm.model_executor.model_loader.tensorizer_loader import TensorizerLoader
 
 from moe_plugin.adapter.blocks import sources, tensors, trigger
+from moe_plugin.adapter.blocks.facts import local_experts
 from moe_plugin.adapter.blocks.written import Marks
 from moe_plugin.audit.report import Finding
 from moe_plugin.audit.site import Source
-from moe_plugin.audit.weights import homeless_bias
+from moe_plugin.audit.slices import Held, keeping_slices
+from moe_plugin.audit.weights import homeless_bias, layer_number
 from moe_plugin.patching import wrap
 
 
@@ -84,13 +87,19 @@ def _prepare_weights(real: Any, *args: Any, **kwargs: Any) -> Any:
 def _get_all_weights(real: Any, loader: Any, model_config: Any, model: nn.Module) -> Iterator[Any]:
     """The files are known once the first tensor is, and the model has not yet listed its own."""
     weights = real(loader, model_config, model)
-    load, blocks = sources.current.get(), trigger.unaudited(model)
-    if load is None or not blocks:
+    load, runners = sources.current.get(), [m for m in model.modules() if isinstance(m, MoERunner)]
+    if load is None or not runners:
         return weights
-    first = list(itertools.islice(weights, 1))
-    for runner, block in blocks if load.source.checkpoint else ():
+    weights, layers = itertools.chain(list(itertools.islice(weights, 1)), weights), {}
+    if load.source.checkpoint is None:
+        return weights
+    for runner, block in trigger.unaudited(model):
         give_bias_a_place(block, runner, load.source)
-    return itertools.chain(first, weights)
+    for runner in runners:
+        moe, numbers = runner.moe_config, set(local_experts(runner).values())
+        held = Held(moe.num_logical_experts, moe.hidden_dim_unpadded, numbers)
+        layers[layer_number(runner.layer_name)] = held
+    return keeping_slices(weights, load.source, layers)
 
 
 def _load_weights(real: Any, loader: Any, model: nn.Module, model_config: Any) -> None:

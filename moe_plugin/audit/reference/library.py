@@ -28,6 +28,7 @@ from moe_plugin.audit import keys
 from moe_plugin.audit.reference import remote
 from moe_plugin.audit.reference.base import ExpertsCall, Reference, Tensors
 from moe_plugin.audit.site import Source, Unmeasurable, unmeasurable_on_error
+from moe_plugin.patching import patched
 
 LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 # The ways in which checkpoints name a layer. Some of transformers' renamings need one of them.
@@ -97,12 +98,15 @@ class TransformersBlock(Reference):
         return {n: t[None] if t.ndim < own[n].ndim else t for n, t in tensors.items()}
 
     def locate(self, rest: str) -> tuple[str, str] | None:
-        for target, part, converter in self._names.targets(rest):
-            name = target.removeprefix(self.path)
-            if target.startswith(self.path) and name in self.names:
-                if converter is not None:
-                    self._converters[name] = converter
-                return name, part
+        # Quantizers store experts one by one, and transformers joins those only in an `mlp`.
+        paths = [self.path, "mlp."] if rest.startswith(f"{self.path}experts.0.") else [self.path]
+        for path in paths:
+            for target, part, converter in self._names.targets(rest.replace(self.path, path, 1)):
+                name = target.removeprefix(path)
+                if target.startswith(path) and name in self.names:
+                    if converter is not None:
+                        self._converters[name] = converter
+                    return name, part
         return None
 
     def is_joined(self, name: str, part: str) -> bool:
@@ -144,7 +148,13 @@ class WeighedInputBlock(TransformersBlock):
         return experts(x, chosen.values, chosen.indices) + block.shared_expert(x)
 
     def run_expert(self, x: Tensor, weights: Tensor, tensors: Tensors) -> Tensor:
-        return torch.func.functional_call(self.experts, self._as_first(tensors), x * weights)
+        with patched(self.experts, hidden_size=x.shape[1]):  # which is less in a slice
+            return torch.func.functional_call(self.experts, self._as_first(tensors), x * weights)
+
+    def join(self, name: str, parts: Tensors, stacked: bool) -> Tensor:
+        """Experts that are stored one by one are linear layers, with the output first."""
+        joined = super().join(name, parts, stacked)
+        return joined.T if name.startswith("experts.") and not stacked else joined
 
 
 def _model(source: Source) -> Any:

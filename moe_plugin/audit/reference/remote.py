@@ -26,7 +26,7 @@ def build(source: Source) -> Any:
     stored = {key: value for key, value in source.config.items() if key != "quantization_config"}
     config = config_class.from_dict(stored)
     config._attn_implementation = "eager"
-    return model_class(config)
+    return model_class(config).float()  # whatever default type the server has set
 
 
 class ListBlock(Reference):
