@@ -6,23 +6,21 @@ checkpoint: a slice of every expert, and as many whole ones as its allowance let
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from moe_plugin.audit import checkpoint, slices, stored
-from moe_plugin.audit.one_expert import MAGNITUDES, compare_expert, may_clip
-from moe_plugin.audit.oracle import Oracle, noise
-from moe_plugin.audit.reference.base import DOWN_NAMES, Tensors
-from moe_plugin.audit.site import Broken, Shard, Unmeasurable, unmeasurable_on_error
-from moe_plugin.audit.weights import ALL, layer_number
+from moe_plugin.audit import checkpoint, mlps
+from moe_plugin.audit.mlps import SHARED
+from moe_plugin.audit.one_expert import compare_expert
+from moe_plugin.audit.oracle import Oracle
+from moe_plugin.audit.reference.base import Tensors
+from moe_plugin.audit.screen import slice_errors
+from moe_plugin.audit.site import Broken, unmeasurable_on_error
+from moe_plugin.audit.weights import layer_number
 
-SLICE_TOKENS = 3
 MOST_SUSPECTS = 2  # if the worst slices belong to experts that are right, slices tell nothing here
 MOST_EXPERTS = 16  # in a layer, if the checkpoint's allowance reaches so far
-SHARED = None  # in place of an expert
 
 
 def compare_parts(oracle: Oracle, first: bool) -> list[str]:
@@ -35,9 +33,7 @@ def compare_parts(oracle: Oracle, first: bool) -> list[str]:
     """
     if oracle.reference.one_expert is None or not oracle.site.source.real_weights:
         return []
-    errors: dict[int, float] = {}
-    with suppress(Unmeasurable), unmeasurable_on_error("comparing slices"):
-        errors = _slice_errors(oracle)
+    errors = slice_errors(oracle)
     # A slice refuses nothing. The experts whose slices differ most are read whole, which decides.
     off = [expert for expert, error in errors.items() if error > oracle.facts.noise]
     suspects = sorted(off, key=errors.__getitem__, reverse=True)[:MOST_SUSPECTS]
@@ -48,51 +44,15 @@ def compare_parts(oracle: Oracle, first: bool) -> list[str]:
         with unmeasurable_on_error(f"comparing {what}"):
             _compare(oracle, expert, tensors, f"{what} of {oracle.reference.described} {origin}")
         compared.setdefault(origin, []).append(number)
-    agreed, held = len(errors) - len(off), len(oracle.facts.local_experts)
-    share = "every expert" if agreed == held else f"{agreed} of {held} experts"
     said = [f"{_listed(numbers)} {origin}" for origin, numbers in compared.items()]
-    return [f"a slice of {share} from the checkpoint"] * (agreed > 0) + said
+    return _sliced(errors.keys() - off, len(oracle.facts.local_experts)) + said
 
 
-def _slice_errors(oracle: Oracle) -> dict[int, float]:
-    """For each expert whose slice can be read, how far the kernel is from it."""
-    facts = oracle.facts
-    if oracle.weights.layer is None:
-        return {}
-    # Few features have to be large to drive the activation, and the harder the more a fault shows.
-    sizes = MAGNITUDES[::-1] if may_clip(facts) else MAGNITUDES[-1:]
-    x = noise(SLICE_TOKENS, slices.WIDTH, seed=3, device=torch.device("cpu"))
-    x = torch.cat([x * size * (facts.experts_hidden / slices.WIDTH) ** 0.5 for size in sizes])
-    x, ones = x.to(facts.dtype).float(), torch.ones(len(x), 1)
-    outputs = {
-        expert: oracle.reference.run_expert(x, ones, _own(tensors)).view(len(sizes), -1)
-        for expert in facts.local_experts
-        if (tensors := _stored(oracle, expert, sliced=True))
-    }
-    if not outputs:
-        return {}
-    wanted = torch.stack([*outputs.values()], 1)
-    for tokens, right in zip(x.split(SLICE_TOKENS), wanted, strict=True):
-        got, lengths = _served_slices(oracle, tokens, [*outputs]), right.norm(dim=1)
-        # An expert that gives next to nothing may be lost to rounding, which does no harm.
-        errors = (got.reshape_as(right) - right).norm(dim=1) / lengths.clamp(lengths.median() / 8)
-        errors = errors.nan_to_num(torch.inf)
-        if errors.median() <= 0.75 * facts.noise:  # and so nothing is clipped at this size
-            break
-    return dict(zip(outputs, errors.tolist(), strict=True))
-
-
-def _served_slices(oracle: Oracle, x: Tensor, experts: list[int]) -> Tensor:
-    """The first outputs of each expert in turn, for tokens that start with `x` and go on with 0."""
-    facts, width = oracle.facts, x.shape[1]
-    rows = pad(x, (0, facts.experts_hidden - width)).to(facts.device).repeat(len(experts), 1)
-    ids = torch.tensor(experts, device=facts.device).repeat_interleave(len(x))[:, None]
-    batches = (t.split(facts.sizes[-1]) for t in (rows, torch.ones_like(rows[:, :1]), ids))
-    return torch.cat([output[:, :width].cpu() for output in map(oracle.site.experts, *batches)])
-
-
-def _own(tensors: Tensors) -> Tensors:
-    return {name.removeprefix("experts."): tensor for name, tensor in tensors.items()}
+def _sliced(agreed: set[int | None], held: int) -> list[str]:
+    count = len(agreed - {SHARED})
+    routed = "every expert" if count == held else f"{count} of {held} experts"
+    what = " and ".join([routed] * (count > 0) + ["the shared expert"] * (SHARED in agreed))
+    return [f"a slice of {what} from the checkpoint"] if agreed else []
 
 
 def _listed(compared: list[int | None]) -> str:
@@ -116,7 +76,7 @@ def _choose(oracle: Oracle) -> list[int | None]:
 
 
 def _weights(
-    oracle: Oracle, first: bool, suspects: list[int]
+    oracle: Oracle, first: bool, suspects: list[int | None]
 ) -> Iterator[tuple[int | None, Tensors, str]]:
     """Each layer may spend a share of its own size on reading them, and more on `suspects`."""
     facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
@@ -135,7 +95,7 @@ def _weights(
         if layer is not None:
             size = sizes["shared" if expert is SHARED else "expert"]
             affordable = size <= layer.files.allowance or (first and leads) or expert in suspects
-            if affordable and (tensors := _stored(oracle, expert)):
+            if affordable and (tensors := mlps.read(oracle, expert)):
                 layer.files.allowance -= size
                 layer.files.times_read[expert] += 1
                 yield expert, tensors, "from the checkpoint"
@@ -144,46 +104,8 @@ def _weights(
             yield expert, tensors, "as loaded"
 
 
-def _stored(oracle: Oracle, expert: int | None, sliced: bool = False) -> Tensors | None:
-    """The weights, with the down projection cut to what this rank holds."""
-    facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
-    assert layer is not None
-    shard = facts.shared_shard if expert is SHARED else facts.experts_shard
-    wanted = reference.shared_tensors if expert is SHARED else reference.expert_tensors
-    if shard is None or any("norm" in name for name in wanted):
-        return None
-    number = ALL if expert is SHARED else facts.local_experts[expert]
-    device = torch.device("cpu") if sliced else facts.device
-    try:
-        tensors = {name: layer.read(name, device, number, sliced) for name in wanted}
-    except stored.Unreadable:
-        return None
-    for name, tensor in tensors.items():
-        like = wanted[name].shape[-tensor.ndim :]
-        if reference.is_code and tensor.shape != like and not sliced:
-            return None  # a layout that neither we nor transformers know
-        if shard.ranks > 1 and any(down in name for down in DOWN_NAMES):
-            transposed = expert is not SHARED and reference.transposed
-            share = _share(tensor, shard, transposed)
-            if share is None:
-                return None
-            tensors[name] = share
-    return tensors
-
-
-def _share(down: Tensor, shard: Shard, transposed: bool) -> Tensor | None:
-    """Zero the other ranks' features. Only the first rank adds the bias."""
-    if down.ndim == 1:
-        return down * (shard.rank == 0)
-    width = down.shape[0 if transposed else 1]
-    if width != shard.width * shard.ranks:
-        return None
-    mine = torch.arange(width, device=down.device) // shard.width == shard.rank
-    return down * (mine[:, None] if transposed else mine)
-
-
 def _compare(oracle: Oracle, expert: int | None, tensors: Tensors, what: str) -> None:
-    site, facts, reference = oracle.site, oracle.facts, oracle.reference
+    site, facts = oracle.site, oracle.facts
 
     def weights(x: Tensor) -> Tensor:
         """Unequal, and the same for a token and its negative."""
@@ -195,10 +117,7 @@ def _compare(oracle: Oracle, expert: int | None, tensors: Tensors, what: str) ->
         return site.experts(x, weights(x), torch.full_like(weights(x), expert, dtype=torch.long))
 
     def right(x: Tensor) -> Tensor:
-        if expert is SHARED:
-            ranks = facts.shared_shard.ranks if facts.shared_shard else 1
-            return reference.run_shared(x, oracle.weights.small, tensors) * ranks
-        return reference.run_expert(x, weights(x), _own(tensors))
+        return mlps.run(oracle, expert, tensors, x, weights(x))
 
     if expert is not SHARED:
         return compare_expert(served, right, facts.experts_hidden, facts, facts.kernel, what)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.fp8 import cdiv
-from moe_plugin.audit import stored
+from moe_plugin.audit import keys, stored
 from moe_plugin.audit.checkpoint import IN_A_LAYER
 from moe_plugin.audit.reference.base import DOWN_NAMES, EXPERT_NUMBER
 from moe_plugin.audit.reference.library import reference_for
@@ -34,19 +34,23 @@ class Held(NamedTuple):
 def keeping_slices(
     tensors: Iterable[tuple[str, Tensor]], source: Source, layers: Mapping[int | None, Held]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Pass `tensors` on, and leave slices of the experts of these layers with the checkpoint."""
+    """Pass `tensors` on, and leave slices of these layers' experts with the checkpoint."""
     assert source.checkpoint is not None
     transposed = getattr(reference_for(source, None), "transposed", False)
+    hidden = keys.flatten(source.config)["hidden_size"]
     for name, tensor in tensors:
         place = IN_A_LAYER.fullmatch(name)
-        held = layers.get(int(place[2])) if place and "share" not in name else None
+        held = layers.get(int(place[2])) if place else None
         if held is not None and _is_held(name, tensor, held):
-            cut = _cut(name, tensor, held.hidden, transposed)
+            # Routed experts may work in a narrower space than the shared one.
+            cut = _cut(name, tensor, hidden if "share" in name else held.hidden, transposed)
             source.checkpoint.slices[name] = cut.to("cpu", copy=True)
         yield name, tensor
 
 
 def _is_held(name: str, tensor: Tensor, held: Held) -> bool:
+    if "share" in name:
+        return True
     if number := EXPERT_NUMBER.search(name):
         return int(number[0]) in held.numbers
     return tensor.shape[:1] == (held.total,) and (tensor.ndim > 2 or "experts" in name)
@@ -54,7 +58,7 @@ def _is_held(name: str, tensor: Tensor, held: Held) -> bool:
 
 def _cut(name: str, tensor: Tensor, hidden: int, transposed: bool) -> Tensor:
     """Packed values, scales and zero points all keep the same share of the hidden dimension."""
-    stacked = int(not EXPERT_NUMBER.search(name))
+    stacked = int(not (EXPERT_NUMBER.search(name) or "share" in name))
     is_down, shape = any(down in name for down in DOWN_NAMES), tensor.shape[stacked:]
     axis = 0 if is_down else 1
     if name.endswith("_shape") and shape == (2,):

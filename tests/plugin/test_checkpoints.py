@@ -52,7 +52,7 @@ def test_the_status_names_the_reference_and_what_was_read(tmp_path):
     assert report["verdict"] == "ok"
     assert re.fullmatch(
         r"transformers' DeepseekV3MoE and the checkpoint's router; the block and the decoder "
-        r"layer; a slice of every expert from the checkpoint; "
+        r"layer; a slice of every expert and the shared expert from the checkpoint; "
         r"experts (\d+, ){15}15 and the shared expert from the checkpoint",
         report["compared_with"],
     )
@@ -168,7 +168,7 @@ def test_no_healthy_quantized_checkpoint_is_refused(tmp_path, scheme):
     folder, _ = quantize_checkpoint(source, tmp_path, scheme)
     (report,) = reports(load_model(folder, dtype="bfloat16"))
     assert report["verdict"] == "ok", report
-    assert "a slice of every expert" in report["compared_with"]
+    assert "a slice of every expert and the shared expert" in report["compared_with"]
 
 
 def test_block_fp8_without_the_experts_scales(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.models.utils import AutoWeightsLoader
 
 from moe_plugin.adapter.blocks.trigger import Refusal
 from moe_plugin.audit import checkpoint, slices
@@ -14,7 +15,7 @@ from tests.support.quantized import quantize_checkpoint
 from tests.support.releases import skip_if_lacking
 from tests.support.toy import load_model, reports
 
-EVERY = "a slice of every expert from the checkpoint"
+EVERY = "a slice of every expert "
 VICTIM = 11
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 256}
 # Each takes the name of a projection and a tensor of it, and gives those that are loaded instead.
@@ -86,6 +87,37 @@ def test_an_expert_that_is_a_tenth_too_large(tmp_path, monkeypatch):
 def test_in_float16(tmp_path, monkeypatch):
     folder = make_checkpoint(tmp_path, "qwen3_moe", **SIZES)
     is_found(folder, monkeypatch, FAULTS["gate_for_up"], dtype="float16")
+
+
+def loading(monkeypatch, change):
+    """The model gets `change(name, tensor)` for each tensor of the checkpoint."""
+
+    def load(self, weights, *args, real=AutoWeightsLoader.load_weights, **kwargs):
+        return real(self, ((name, change(name, t)) for name, t in weights), *args, **kwargs)
+
+    monkeypatch.setattr(AutoWeightsLoader, "load_weights", load)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_in_the_shared_expert(tmp_path, monkeypatch, ranks):
+    folder = make_checkpoint(tmp_path, "deepseek_v3", **SIZES)
+    split = {"rank": ranks - 1, "tensor_parallel_size": ranks}
+    healthy = reports(load_model(folder, **split))[1]["compared_with"]
+    assert f"{EVERY}and the shared expert from the checkpoint" in healthy
+    assert healthy.endswith("as loaded")
+    victim = "model.layers.1.mlp.shared_experts.up_proj.weight"
+    loading(monkeypatch, lambda name, tensor: tensor.flip(0) if name == victim else tensor)
+    with pytest.raises(Refusal, match=r"layers\.1\..* off the shared expert .* the checkpoint"):
+        load_model(folder, **split)
+
+
+def test_in_a_bias(tmp_path, monkeypatch):
+    folder = make_checkpoint(tmp_path, "gpt_oss", **SIZES)
+    assert EVERY in reports(load_model(folder))[1]["compared_with"]
+    victim, row = "model.layers.1.mlp.experts.down_proj_bias", torch.tensor(VICTIM)
+    loading(monkeypatch, lambda name, t: t.index_fill(0, row, 0) if name == victim else t)
+    with pytest.raises(Refusal, match=rf"layers\.1\..* expert {VICTIM} .* from the checkpoint"):
+        load_model(folder)
 
 
 def one_by_one(folder, stacks, transposed):
