@@ -9,8 +9,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 import moe_kernels
 from moe_kernels.formats.e4m3 import read_scale
 from moe_kernels.fp8 import cdiv
-from moe_plugin.adapter.layers import formats, int4_layout, splits
+from moe_plugin.adapter.layers import int4_layout, splits
 from moe_plugin.adapter.layers.experts import Beside
+from moe_plugin.adapter.layers.readers import fp8
 from moe_plugin.patching import patched
 
 
@@ -37,7 +38,7 @@ class PluginRoutedExperts(RoutedExperts):
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         method = super()._get_quant_method(prefix, quant_config, moe_config)
-        if formats.reads_fp8_checkpoint(method):
+        if fp8.reads_checkpoint(method):
             splits.refine_blocks(method, moe_config)
         if int4_layout.needs_rows(method, moe_config):
             # vLLM raises if that back end lacks something that the layer needs.
@@ -55,7 +56,7 @@ class PluginRoutedExperts(RoutedExperts):
         return_success: bool = False,
     ) -> bool | None:
         place = weight_name, shard_id, expert_id, return_success
-        if "scale" not in weight_name or not formats.reads_fp8_checkpoint(self.quant_method):
+        if "scale" not in weight_name or not fp8.reads_checkpoint(self.quant_method):
             return super().weight_loader(param, loaded_weight, *place)
         projection = {"w1": "gate", "w3": "up", "w2": "down"}[shard_id]
         name = f"{weight_name} (expert {expert_id}, {projection} projection)"
@@ -74,7 +75,7 @@ class PluginRoutedExperts(RoutedExperts):
         moe, method = self.moe_config, self.quant_method
         size = moe.intermediate_size_per_partition_unpadded * moe.tp_size, moe.hidden_dim_unpadded
         size = size[::-1] if shard_id == "w2" else size
-        block = formats.block_shape(method) or ()
+        block = fp8.block_shape(method) or ()
         repeats = getattr(method, "weight_scale_refine", None) or (1, 1)
         scale = read_scale(name, stored, size, [a * b for a, b in zip(block, repeats, strict=True)])
         # The checkpoint's last block may be partial, and then holds fewer of the finer ones.

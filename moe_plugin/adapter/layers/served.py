@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moe_kernels import Layer, runs_triton, tiles
-from moe_plugin.adapter.layers import device, formats
+from moe_plugin.adapter.layers import device, readers
 from moe_plugin.adapter.layers.routers import PluginRouter, beyond_routing
 from moe_plugin.adapter.layers.settle import Outcome, outcome_of
 from moe_plugin.race import speed
@@ -30,7 +30,7 @@ def served_by(runner: Any) -> ServedBy:
     layer = runner.routed_experts
     method, outcome = layer.quant_method, _outcome(runner)
     quantization = type(method).__name__
-    if weight_format := formats.weight_format(method):
+    if weight_format := readers.status_name(method):
         quantization = f"{weight_format} ({quantization})"
 
     experts = type(getattr(method.moe_kernel, "fused_experts", method)).__name__

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import select_fp8_moe_backe
 from vllm.model_executor.layers.quantization.utils import quant_utils
 
 from moe_kernels.formats.e4m3 import refined_block
-from moe_plugin.adapter.layers.formats import block_shape
+from moe_plugin.adapter.layers.readers.fp8 import block_shape
 
 FINEST_BLOCK = 32
 LISTED_RANKS = 64

@@ -13,7 +13,7 @@ from moe_kernels import Experts, checks
 from moe_plugin.adapter.layers.readers import activations, fp8, int4, mxfp4, nvfp4, unquantized
 from moe_plugin.adapter.layers.readers.layouts import Unreadable
 
-__all__ = ["Unreadable", "format_of", "read"]
+__all__ = ["Unreadable", "format_of", "read", "status_name"]
 
 # By exact class: a subclass may lay its weights out differently.
 READERS = {
@@ -24,6 +24,14 @@ READERS = {
 def format_of(method: Any) -> str | None:
     reader = READERS.get(type(method).__name__)
     return reader.format_of(method) if reader else None
+
+
+def status_name(method: Any) -> str | None:
+    """The format as the status calls it, which tells neither float types nor FP8 blocks apart."""
+    reader = READERS.get(type(method).__name__)
+    if reader is fp8 and fp8.block_shape(method):
+        return "fp8_block"
+    return "unquantized" if reader is unquantized else format_of(method)
 
 
 def read(layer: Any, weights_on_input: bool = False) -> Experts:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from moe_kernels.formats.plain import Plain
-from moe_plugin.adapter.layers import formats
 from moe_plugin.adapter.layers.readers.layouts import row_order
 
-METHODS = (formats.UNQUANTIZED_METHOD,)
+METHODS = ("UnquantizedFusedMoEMethod",)
 
 
 def format_of(method: Any) -> str:
