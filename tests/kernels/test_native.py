@@ -44,6 +44,7 @@ def moe(case, rows=slice(None)):
     [
         *((name, AWKWARD) for name in FORMATS if name not in PACKED),
         *((name, replace(AWKWARD, hidden=2304, intermediate=640)) for name in FORMATS),
+        ("bf16", replace(AWKWARD, hidden=4096)),  # whose panels are taken two abreast
         ("mxfp4", replace(AWKWARD, hidden=2208, intermediate=672, **FEATURES["gpt-oss"])),
         ("fp8_block", replace(AWKWARD, hidden=2304, **FEATURES["no gate"])),
     ],
@@ -55,6 +56,13 @@ def test_bits_depend_neither_on_the_threads_nor_on_the_batch(weight_format, shap
     for count, rows in ((1, 330), (2, 1), (3, 7), (7, 40)):
         monkeypatch.setattr(threads, "available", lambda count=count: count)
         assert torch.equal(moe(case, slice(rows)), whole[:rows])
+
+
+def test_padded_rows_whose_last_panel_has_none_beside_it():
+    case = make_case(60, "bf16", replace(AWKWARD, hidden=2600))
+    whole, w13 = moe(case), case.experts.w13
+    padded = torch.nn.functional.pad(w13, (0, 4096 - 2600), value=torch.nan)[..., :2600]
+    assert torch.equal(moe(replace(case, experts=replace(case.experts, w13=padded))), whole)
 
 
 def test_threads_follow_torch_and_the_affinity(monkeypatch):

@@ -38,6 +38,7 @@ AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile,
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
 MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
+L1_WAY = 4096  # bytes after which addresses fall into the same set of L1 again
 STREAMING_TOKENS = 6  # in one tile, at most
 MOST_SUMS = 2**17  # rows times tokens in an item, so that they stay in L2
 ITEM_ROWS = (512, 8192)  # the least and the most that `MOST_SUMS` may limit an item to
@@ -257,23 +258,34 @@ def product_for(kernel: Kernel) -> Product:
                 prefetch(work.following + run * run_bytes + line)
 
     @native_for(kernel)
-    def pass_panels(matrix: Any, work: Work, column: int, width: int) -> None:
+    def share_prefetches(offsets: int, tiles: int, width: int, row_stride: int) -> tuple[int, int]:
+        """Write where each tile starts. Returns `Panel.ahead_stride` and `Panel.ahead_gap`."""
+        if tiles > ROWS and width == row_stride:  # one run of memory, which all share evenly
+            for tile in range(tiles):
+                pointer(offsets, int64)[tile] = tile * ROWS * width // tiles
+            return -(-TURN_BYTES * ROWS // tiles), 0
+        # Either each tile prefetches several rows, or several share one row.
+        together, sharing = -(-ROWS // tiles), max(tiles // ROWS, 1)
+        for tile in range(tiles):
+            row = min(tile // sharing * min(together, PREFETCHES), ROWS - 1)
+            pointer(offsets, int64)[tile] = row * row_stride + tile % sharing * -(-width // sharing)
+        return -(-TURN_BYTES // sharing), row_stride if together > 1 else 0
+
+    @native_for(kernel)
+    def pass_panels(matrix: Any, work: Work, start: int, stop: int, span: int) -> None:
         """More tokens pass each panel of these columns, which is decoded once for all of them."""
-        grid, columns, row_stride = _grid_of(matrix, work.expert), matrix.columns, matrix.row_stride
-        weights = address_of_row(matrix, work.expert, work.first) + column * BITS // 8
-        row_bytes, count = width * BITS // 8, -(-work.tokens // TOKENS)
-        following = weights + row_bytes if column + width < columns else work.following
-        lead = -(-AHEAD // (ROWS * row_bytes)) * ROWS
-        # Either each tile prefetches several rows of the later panel, or several share one row.
-        together, sharing = -(-ROWS // count), max(count // ROWS, 1)
-        gap, share = row_stride if together > 1 else 0, -(-row_bytes // sharing)
-        turn_bytes, offsets = -(-TURN_BYTES // sharing), work.panel + (ROWS + 1) * PANEL_STRIDE
-        for tile in range(count):
-            ahead_row = min(tile // sharing * min(together, PREFETCHES), ROWS - 1)
-            pointer(offsets, int64)[tile] = ahead_row * row_stride + tile % sharing * share
-        row = 0
+        grid, row_stride = _grid_of(matrix, work.expert), matrix.row_stride
+        weights = address_of_row(matrix, work.expert, work.first) + start * BITS // 8
+        span_bytes = min(span, stop - start) * BITS // 8
+        spans = 1 if DECODES else -(-(stop - start) // span)
+        following = weights + spans * span_bytes if stop < matrix.columns else work.following
+        lead, offsets = -(-AHEAD // (ROWS * span_bytes)), work.panel + (ROWS + 1) * PANEL_STRIDE
+        tiles = -(-work.tokens // TOKENS)
+        turn_bytes, gap = share_prefetches(offsets, tiles, span_bytes, row_stride)
+        row, part = 0, 0
         while row < work.rows:
-            rows, scales = min(ROWS, work.rows - row), grid.scales
+            column = start + part * span
+            rows, width, scales = min(ROWS, work.rows - row), min(span, stop - column), grid.scales
             if SCALED:  # a tile's rows share their scales
                 number = work.first + row
                 number += matrix.up_shift if number >= matrix.up_row else 0
@@ -282,16 +294,17 @@ def product_for(kernel: Kernel) -> Product:
                 rows = min(rows, matrix.scale_height - within)
                 if matrix.up_shift and work.first + row < matrix.up_row:
                     rows = min(rows, matrix.up_row - work.first - row)
-            source, stride = weights + row * row_stride, row_stride
+            source, stride = weights + row * row_stride + part * span_bytes, row_stride
             if DECODES or width % UNIT:
                 spare = work.panel + ROWS * PANEL_STRIDE
                 for i in range(rows):
                     target, number = work.panel + i * PANEL_STRIDE, work.first + row + i
                     decode_row(source + i * stride, number, column, width, target, spare, grid)
                 source, stride = work.panel, PANEL_STRIDE
-            later = weights + (row + lead) * row_stride
-            if row + lead >= work.rows:
-                later = following + (row + lead - work.rows) * row_stride
+            down, across = divmod(part + lead, spans)
+            later = weights + (row + down * ROWS) * row_stride
+            if row + down * ROWS >= work.rows:
+                later = following + (row + down * ROWS - work.rows) * row_stride
             panel = Panel(
                 weights=source,
                 row_stride=stride,
@@ -299,13 +312,13 @@ def product_for(kernel: Kernel) -> Product:
                 column=column,
                 width=-(-width // UNIT) * UNIT,
                 scales=scales,
-                later=later,
+                later=later + across * span_bytes,
                 offsets=offsets,
                 ahead_stride=turn_bytes,
                 ahead_gap=gap,
             )
             for_many(panel, tokens_of(matrix, work, row), grid)
-            row += rows
+            row, part = (row, part + 1) if part + 1 < spans else (row + rows, 0)
 
     @native_for(kernel)
     def multiply(matrix: Any, work: Work) -> None:
@@ -314,8 +327,11 @@ def product_for(kernel: Kernel) -> Product:
         if work.tokens <= FEW and matrix.columns % UNIT == 0:
             stream(matrix, work, span)
         else:
-            for column in range(0, matrix.columns, span):
-                pass_panels(matrix, work, column, min(span, matrix.columns - column))
+            # Rows that lie whole ways apart share their sets of L1, and prefetching the panel below
+            # would evict them. The panel beside them has the other sets, so it comes next.
+            band = span if DECODES or matrix.row_stride % L1_WAY else 2 * span
+            for start in range(0, matrix.columns, band):
+                pass_panels(matrix, work, start, min(start + band, matrix.columns), span)
         if matrix.outer:
             _apply_outer_scales(matrix, work)
 
