@@ -26,7 +26,7 @@ def read(oracle: Oracle, expert: int | None, sliced: bool = False) -> Tensors | 
     """The weights, with the down projection cut to what this rank holds."""
     facts, reference, layer = oracle.facts, oracle.reference, oracle.weights.layer
     assert layer is not None
-    shard = facts.shared_shard if expert is SHARED else facts.experts_shard
+    shard = facts.shared_shard if expert is SHARED else oracle.experts_shard
     wanted = reference.shared_tensors if expert is SHARED else reference.expert_tensors
     if shard is None or any("norm" in name for name in wanted):
         return None
@@ -54,7 +54,8 @@ def _share(down: Tensor, shard: Shard, transposed: bool) -> Tensor | None:
     if down.ndim == 1:
         return down * (shard.rank == 0)
     width = down.shape[0 if transposed else 1]
-    if width != shard.width * shard.ranks:
+    spare = shard.width * shard.ranks - width
+    if spare < 0 or (spare and not shard.padded):
         return None
     mine = torch.arange(width, device=down.device) // shard.width == shard.rank
     return down * (mine[:, None] if transposed else mine)

@@ -50,6 +50,7 @@ class Oracle:
     Attributes:
         factor: The config's `routed_scaling_factor`; failing that, the reference's default.
         named: Whether the config names one.
+        experts_shard: What this rank holds of each expert. None for as long as that is not known.
     """
 
     def __init__(self, site: Site) -> None:
@@ -60,6 +61,7 @@ class Oracle:
             raise Broken(str(error)) from error
         if doubt := keys.impossible(config) or quirks.ambiguity(keys.flatten(config)):
             raise Broken(doubt)
+        self.experts_shard = next((s for s in self.facts.experts_shards if not s.padded), None)
         self.named = configured is not None
         self.factor = configured or self.facts.given_factor
         reference = reference_for(site.source, layer_number(self.facts.name))

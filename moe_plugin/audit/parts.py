@@ -15,8 +15,8 @@ from moe_plugin.audit.mlps import SHARED
 from moe_plugin.audit.one_expert import compare_expert
 from moe_plugin.audit.oracle import Oracle
 from moe_plugin.audit.reference.base import Tensors
-from moe_plugin.audit.screen import slice_errors
-from moe_plugin.audit.site import Broken, unmeasurable_on_error
+from moe_plugin.audit.screen import find_padded_shard, slice_errors
+from moe_plugin.audit.site import Broken, Unmeasurable, unmeasurable_on_error
 from moe_plugin.audit.weights import layer_number
 
 MOST_SUSPECTS = 2  # if the worst slices belong to experts that are right, slices tell nothing here
@@ -26,13 +26,14 @@ MOST_EXPERTS = 16  # in a layer, if the checkpoint's allowance reaches so far
 def compare_parts(oracle: Oracle, first: bool) -> list[str]:
     """What was compared, as a phrase for each origin of weights.
 
-    Raises `Broken` for a difference.
+    Raises `Broken` for a difference, and `Unmeasurable` if no expert's weights could be read.
 
     Args:
         first: Whether this is the first layer of its kind, which is read whatever it costs.
     """
     if oracle.reference.one_expert is None or not oracle.site.source.real_weights:
         return []
+    find_padded_shard(oracle)
     errors = slice_errors(oracle)
     # A slice refuses nothing. The experts whose slices differ most are read whole, which decides.
     off = [expert for expert, error in errors.items() if error > oracle.facts.noise]
@@ -44,8 +45,20 @@ def compare_parts(oracle: Oracle, first: bool) -> list[str]:
         with unmeasurable_on_error(f"comparing {what}"):
             _compare(oracle, expert, tensors, f"{what} of {oracle.reference.described} {origin}")
         compared.setdefault(origin, []).append(number)
+    agreed = errors.keys() - off
+    if agreed.union(*compared.values()) <= {SHARED}:
+        raise Unmeasurable(f"no expert was compared, because {_why_unread(oracle)}")
     said = [f"{_listed(numbers)} {origin}" for origin, numbers in compared.items()]
-    return _sliced(errors.keys() - off, len(oracle.facts.local_experts)) + said
+    return _sliced(agreed, len(oracle.facts.local_experts)) + said
+
+
+def _why_unread(oracle: Oracle) -> str:
+    stored = "the checkpoint keeps them in a way that we do not read"
+    if oracle.weights.layer is None:
+        stored = "the checkpoint cannot be read again"
+    elif oracle.experts_shard is None:
+        stored = "we cannot tell which part of the checkpoint's experts this rank holds"
+    return f"we do not read the weights as {oracle.facts.kernel} lays them out, and {stored}"
 
 
 def _sliced(agreed: set[int | None], held: int) -> list[str]:

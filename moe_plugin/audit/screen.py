@@ -1,5 +1,6 @@
 """Comparing the kernels with a slice of every expert, to find those worth reading whole."""
 
+import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from moe_plugin.audit.slices import WIDTH
 # Large tokens show a fault in the weights best, and a small one shows a fault in a bias.
 TOKEN_SIZES = (1.0, 1.0, 1 / 16)
 UNCLIPPED_ERROR = 0.75  # of the error that rounding may give, for the median expert
+TRIED_EXPERTS = 3
 FAINT = 1 / 8  # of the median expert's output; a fainter one may be lost to rounding with no harm
 
 
@@ -27,6 +29,18 @@ def slice_errors(oracle: Oracle) -> dict[int | None, float]:
         with suppress(Unmeasurable), unmeasurable_on_error("comparing slices"):
             errors |= _errors(oracle, experts) if oracle.weights.layer else {}
     return errors
+
+
+def find_padded_shard(oracle: Oracle) -> None:
+    """Take the split that a few slices agree with best, if they agree with one."""
+    best, least = oracle.experts_shard, oracle.facts.noise
+    for shard in oracle.facts.experts_shards if best is None and oracle.weights.layer else ():
+        oracle.experts_shard = shard
+        with suppress(Unmeasurable), unmeasurable_on_error("comparing slices"):
+            errors = _errors(oracle, list(oracle.facts.local_experts)[:TRIED_EXPERTS])
+            if errors and (error := statistics.median(errors.values())) <= least:
+                best, least = shard, error
+    oracle.experts_shard = best
 
 
 def _errors(oracle: Oracle, experts: Sequence[int | None]) -> dict[int | None, float]:

@@ -70,11 +70,15 @@ class Source:
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank holds `width` of an MLP's intermediate features, as part `rank` of `ranks`."""
+    """This rank holds `width` of an MLP's intermediate features, as part `rank` of `ranks`.
+
+    If it is `padded`, the last ranks may hold fewer.
+    """
 
     rank: int
     ranks: int
     width: int
+    padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,8 @@ class Facts:
         stream_divisor: What the residual stream, and so the block's output, is kept divided by.
         known_fault: A mistake in the decoder layer that no probe of the block can see.
         local_experts: Each expert on this rank, as its id for `Site.experts` and in the checkpoint.
-        experts_shard, shared_shard: None if the split is uneven, or there is no shared expert.
+        experts_shards: What this rank may hold of each expert. Loaders differ where they pad.
+        shared_shard: None if there is no shared expert.
     """
 
     name: str
@@ -121,7 +126,7 @@ class Facts:
     stream_divisor: float
     known_fault: str | None
     local_experts: dict[int, int]
-    experts_shard: Shard | None
+    experts_shards: tuple[Shard, ...]
     shared_shard: Shard | None
 
     @property

@@ -63,6 +63,8 @@ def _cut(name: str, tensor: Tensor, hidden: int, transposed: bool) -> Tensor:
     axis = 0 if is_down else 1
     if name.endswith("_shape") and shape == (2,):
         return tensor.index_fill(-1, torch.tensor(axis, device=tensor.device), WIDTH)
+    if name.endswith("g_idx"):  # the group of each input
+        return tensor if is_down else tensor[..., :WIDTH]
     if len(shape) <= axis:  # one scale, or a bias of gate and up
         return tensor
     if len(shape) == 2:

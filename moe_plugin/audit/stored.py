@@ -4,20 +4,21 @@ A layout is read only if every tensor that comes with the weight is known. Other
 `Unreadable`, and nothing is concluded from it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_kernels import fp8
-from moe_kernels.formats import FORMATS, int4
-from moe_kernels.formats.base import Format, Weights
+from moe_kernels.formats import FORMATS
+from moe_kernels.formats.base import Weights
 
 PACKED_SUFFIXES = {".weight_packed": ".weight", ".qweight": ".weight", "_blocks": ""}
 METHODS = (None, "fp8", "compressed-tensors", "modelopt", "quark", "mxfp4", "gptq", "awq")
 ROTATIONS = ("transform_config", "algo_config")  # these may turn the input before the product
 SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_inv", "scales", "qscale_weight")
+AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 OF_ACTIVATIONS = ("input_scale", "input_global_scale", "activation_scale", "qscale_act", "bias")
 
 
@@ -87,38 +88,49 @@ def _four_bit_floats(values: Tensor, scale: Tensor, parts: dict[str, Tensor]) ->
         if name in parts and parts[name].numel() == 1:
             second = parts.pop(name).float().reshape(1) ** power
     kind = FORMATS["mxfp4" if second is None else "nvfp4"]
-    return _dequantized(kind, Weights(codes, scale[None], global_scale=second))
+    try:
+        return kind.dequantize(Weights(codes, scale[None], global_scale=second))[0]
+    except ValueError as error:
+        raise Unreadable from error
 
 
 def _integers(
     words: Tensor, scale: Tensor, parts: dict[str, Tensor], quantization: Mapping[str, Any]
 ) -> Tensor:
-    """int4 whose groups are in order."""
-    method, order = quantization.get("quant_method"), parts.pop("g_idx", None)
-    if words.ndim != 2 or scale.ndim != 2 or (order is not None and (order.diff() < 0).any()):
+    """Codes of 4 or 8 bits in int32 words. Nothing here is shared with the kernels' own layouts."""
+    method = quantization.get("quant_method")
+    if words.ndim != 2 or scale.ndim != 2:
         raise Unreadable
     if method == "compressed-tensors" and "weight_shape" in parts:
-        if parts.pop("weight_shape")[1] != 8 * words.shape[1]:
+        bits = 32 * words.shape[1] / int(parts.pop("weight_shape")[1])
+        codes, zeros = _unpacked(words, bits), parts.pop("weight_zero_point", None)
+        zeros = None if zeros is None else _unpacked(zeros.T, bits).T[: len(codes)]
+    elif "qzeros" in parts and (method == "awq" or quantization.get("sym", True)):
+        zeros, scale = parts.pop("qzeros"), scale.T
+        bits = 32 * zeros.shape[1] / len(scale)  # a config may give each layer its own
+        if method == "awq" and bits == 4:
+            codes, zeros = (_unpacked(each, bits, AWQ_PLACES).T for each in (words, zeros))
+        elif method == "gptq":
+            codes, zeros = _unpacked(words.T, bits), None
+        else:
             raise Unreadable
-        zeros = parts.pop("weight_zero_point")[None] if "weight_zero_point" in parts else None
-        weights = int4.from_compressed_tensors(words[None], scale[None], zeros)
-    elif quantization.get("bits") != 4 or "qzeros" not in parts:
-        raise Unreadable
-    elif method == "gptq" and quantization.get("sym", True):
-        del parts["qzeros"]
-        weights = int4.from_gptq(words[None], scale[None], None)
-    elif method == "awq":
-        weights = int4.from_awq(words[None], scale[None], parts.pop("qzeros")[None])
     else:
         raise Unreadable
-    assert weights.scale is not None
-    group = 2 * weights.values.shape[2] // weights.scale.shape[2]
-    return _dequantized(int4.Int4(group, weights.zero_point is not None), weights)
+    columns, count = codes.shape[1], scale.shape[1]
+    in_order = torch.arange(columns) * count // columns
+    gptq_order = parts.pop("g_idx", in_order)
+    groups = parts.pop("weight_g_idx", gptq_order if quantization.get("desc_act") else in_order)
+    groups = groups.long().to(codes.device)
+    if len(scale) != len(codes) or columns % count or groups.shape != (columns,):
+        raise Unreadable
+    if groups.min() < 0 or groups.max() >= count:
+        raise Unreadable
+    return (codes - (2 ** (bits - 1) if zeros is None else zeros[:, groups])) * scale[:, groups]
 
 
-def _dequantized(kind: Format, weights: Weights) -> Tensor:
-    try:
-        kind.validate("the weight", weights)
-    except ValueError as error:
-        raise Unreadable from error
-    return kind.dequantize(weights)[0]
+def _unpacked(words: Tensor, bits: float, places: Sequence[int] | None = None) -> Tensor:
+    """Each word of a row as its unsigned codes, which lie at these places from its low end."""
+    if bits not in (4, 8) or words.dtype != torch.int32:
+        raise Unreadable
+    shifts = int(bits) * words.new_tensor(places or range(32 // int(bits)))
+    return (words[..., None] >> shifts).bitwise_and_(2 ** int(bits) - 1).flatten(1).float()

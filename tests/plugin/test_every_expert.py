@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
+from moe_plugin.adapter.blocks import tensors
 from moe_plugin.adapter.blocks.trigger import Refusal
-from moe_plugin.audit import checkpoint, slices
+from moe_plugin.audit import checkpoint, slices, stored
 from tests.support.checkpoints import edit_config, make_checkpoint
 from tests.support.quantized import quantize_checkpoint
 from tests.support.releases import skip_if_lacking
@@ -120,20 +121,46 @@ def test_in_a_bias(tmp_path, monkeypatch):
         load_model(folder)
 
 
+def unevenly_split(tmp_path):
+    """vLLM's gpt-oss gives the first of two ranks 96 of these 160 features."""
+    skip_if_lacking("gpt_oss_mxfp4")
+    source = make_checkpoint(tmp_path / "source", "gpt_oss", intermediate_size=160, **SIZES)
+    return quantize_checkpoint(source, tmp_path, "gpt_oss_mxfp4")[0]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_in_a_padded_shard(tmp_path, monkeypatch, rank):
+    folder, split = unevenly_split(tmp_path), {"rank": rank, "tensor_parallel_size": 2}
+    assert EVERY in reports(load_model(folder, dtype="bfloat16", **split))[1]["compared_with"]
+    victim, row = "model.layers.1.mlp.experts.down_proj_blocks", torch.tensor(VICTIM)
+    loading(monkeypatch, lambda name, t: t.index_fill(0, row, 0x21) if name == victim else t)
+    with pytest.raises(Refusal, match=rf"layers\.1\..* expert {VICTIM} .* from the checkpoint"):
+        load_model(folder, dtype="bfloat16", **split)
+
+
+def test_experts_that_cannot_be_read_are_unverified(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "METHODS", ())
+    monkeypatch.setattr(tensors, "loaded_expert", lambda *_: None)
+    source = make_checkpoint(tmp_path / "source", "deepseek_v3")
+    for report in reports(load_model(quantize_checkpoint(source, tmp_path, "ct_w4a16")[0])):
+        assert report["verdict"] == "unverified"
+        assert re.match("no expert was compared, .* a way that we do not read", report["detail"])
+
+
 def one_by_one(folder, stacks, transposed):
     """Store the experts as linear layers, as quantizers do."""
-    tensors = load_file(folder / "model.safetensors")
-    for name in list(tensors):
+    found = load_file(folder / "model.safetensors")
+    for name in list(found):
         for ending, projections in zip(stacks, (("gate", "up"), ("down",)), strict=True):
             if name.endswith(ending):
-                stack = tensors.pop(name)
+                stack = found.pop(name)
                 parts = (stack.mT if transposed else stack).chunk(len(projections), 1)
-                tensors |= {
+                found |= {
                     f"{name.removesuffix(ending)}experts.{i}.{which}_proj.weight": one.contiguous()
                     for which, part in zip(projections, parts, strict=True)
                     for i, one in enumerate(part.clone())
                 }
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(found, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize("stacked", [True, False])

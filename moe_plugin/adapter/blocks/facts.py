@@ -26,6 +26,7 @@ PLAIN_PRODUCT_NOISE, EIGHT_BIT_NOISE, FOUR_BIT_NOISE = 0.012, 0.11, 0.4
 EIGHT_BITS_OR_MORE = re.compile(r"(?i)fp8|int8|a8|a16|awq|gptq|marlin|mxfp4moe")
 FEWER_BITS = re.compile(r"(?i)a[46](?!\d)|nvfp4|asmxfp4|(fp4|int4|lutb).*online")
 PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2_no_mul")
+MXFP4_GROUP = 32
 SIZES = (1, 17)
 LARGEST_ON_A_CPU, LARGEST_INTERPRETED = 1024, 32
 
@@ -68,7 +69,7 @@ def facts_of(runner: Any, owners: tuple[nn.Module, ...], source: Source, reloade
         stream_divisor=factor if _stream_is_divided(runner, owners) else 1.0,
         known_fault=_float16_fault(runner, owners, source) if factor != 1.0 else None,
         local_experts=local_experts(runner),
-        experts_shard=None if moved else _experts_shard(moe),
+        experts_shards=() if moved else _experts_shards(moe),
         shared_shard=None if shared is None else _shard_of(down_projection(shared)),
     )
 
@@ -103,10 +104,13 @@ def local_experts(runner: Any) -> dict[int, int]:
     return {int(i): int(physical[i]) % len(physical) for i in held.nonzero()}
 
 
-def _experts_shard(moe: Any) -> Shard | None:
-    width = moe.intermediate_size_per_partition_unpadded
-    padded = moe.tp_size > 1 and width != moe.intermediate_size_per_partition
-    return None if padded else Shard(moe.tp_rank, moe.tp_size, width)
+def _experts_shards(moe: Any) -> tuple[Shard, ...]:
+    """A padded shard is filled with an even share, with whole groups of MXFP4, or to its end."""
+    even, room = moe.intermediate_size_per_partition_unpadded, moe.intermediate_size_per_partition
+    if moe.tp_size == 1 or even == room:
+        return (Shard(moe.tp_rank, moe.tp_size, even),)
+    widths = dict.fromkeys((even, -(-even // MXFP4_GROUP) * MXFP4_GROUP, room))
+    return tuple(Shard(moe.tp_rank, moe.tp_size, width, padded=True) for width in widths)
 
 
 def _shard_of(down: Any) -> Shard:
