@@ -28,8 +28,8 @@ def read(oracle: Oracle, expert: int | None, sliced: bool = False) -> Tensors | 
     assert layer is not None
     shard = facts.shared_shard if expert is SHARED else oracle.experts_shard
     wanted = reference.shared_tensors if expert is SHARED else reference.expert_tensors
-    if shard is None or any("norm" in name for name in wanted):
-        return None
+    if shard is None or (any("norm" in name for name in wanted) and (sliced or shard.ranks > 1)):
+        return None  # a norm of the expert's output needs all of that output
     number = ALL if expert is SHARED else facts.local_experts[expert]
     device = torch.device("cpu") if sliced else facts.device
     try:

@@ -53,6 +53,8 @@ def compare_parts(oracle: Oracle, first: bool) -> list[str]:
 
 
 def _why_unread(oracle: Oracle) -> str:
+    if any("norm" in name for name in oracle.reference.expert_tensors):
+        return "each is normalized, and we cannot read one whole on this rank"
     stored = "the checkpoint keeps them in a way that we do not read"
     if oracle.weights.layer is None:
         stored = "the checkpoint cannot be read again"

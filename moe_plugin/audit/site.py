@@ -185,7 +185,7 @@ class Site(Protocol):
         """The block's parameters and buffers, but for those of its routed and shared experts."""
 
     def loaded_mlp(self, expert: int | None) -> dict[str, Tensor] | None:
-        """An expert's, or the shared expert's, `gate_up` and `down` weights and their biases.
+        """An expert's, or the shared expert's, `gate_up` and `down`, their biases, and `norm`.
 
         None if the server has laid them out in a way that we cannot read.
         """

@@ -257,7 +257,7 @@ class Weights:
         for name in wanted:
             is_gate, is_up = bool(GATE_NAMES.search(name)), bool(UP_NAMES.search(name))
             role = ("gate_up" if is_gate or is_up else "down") + "_bias" * name.endswith("bias")
-            if role not in loaded or "norm" in name:
+            if (role := "norm" if "norm" in name else role) not in loaded:
                 return None
             tensor = loaded[role].float()
             if apart and (is_gate or is_up):

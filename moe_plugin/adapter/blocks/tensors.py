@@ -117,6 +117,8 @@ def loaded_expert(runner: Any, physical: int) -> dict[str, Tensor] | None:
     if not plain or is_quantized(layer):
         return None
     tensors = {role: getattr(layer, name, None) for role, name in EXPERTS_TENSORS.items()}
+    if runner.moe_config.tp_size == 1:  # a norm of the expert's output needs all of that output
+        tensors["norm"] = next((p for name, p in layer.named_parameters() if "norm" in name), None)
     return {role: tensor[local] for role, tensor in tensors.items() if tensor is not None}
 
 
