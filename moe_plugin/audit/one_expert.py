@@ -12,7 +12,7 @@ from moe_plugin.audit.site import Broken, Facts
 
 TOKENS = 16
 # Static scales suit only inputs of the size that calibration saw, and we do not know that size.
-MAGNITUDES = (1 / 64, 1 / 16, 1 / 4, 1.0, 4.0)
+MAGNITUDES = (1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0)
 UNCLIPPED_MAGNITUDES = (1 / 4, 1.0)
 BEND_TOLERANCE = 0.2  # SiLU in place of GELU bends 0.63 times as much, and up in place of gate 0
 MOST_DOUBT = BEND_TOLERANCE / 5
@@ -36,6 +36,7 @@ def compare_expert(
     )
     judged = outputs if may_clip(facts) else outputs[-1:]
     if not any(_close(*pair, facts.noise) for pair in judged):
+        judged = [pair for pair in judged if pair[0].any()] or judged  # small ones may underflow
         error, at = min((float(row_errors(*pair).median()), i) for i, pair in enumerate(judged))
         gain, errors = fit(*judged[at])
         if errors.median() <= facts.noise:

@@ -16,8 +16,7 @@ from moe_plugin.audit.site import Unmeasurable, unmeasurable_on_error
 from moe_plugin.audit.slices import WIDTH
 
 # Large tokens show a fault in the weights best, and a small one shows a fault in a bias.
-TOKEN_SIZES = (1.0, 1.0, 1 / 16)
-UNCLIPPED_ERROR = 0.75  # of the error that rounding may give, for the median expert
+TOKEN_SIZES = (4.0, 4.0, 1 / 4)
 TRIED_EXPERTS = 3
 FAINT = 1 / 8  # of the median expert's output; a fainter one may be lost to rounding with no harm
 
@@ -44,36 +43,36 @@ def find_padded_shard(oracle: Oracle) -> None:
 
 
 def _errors(oracle: Oracle, experts: Sequence[int | None]) -> dict[int | None, float]:
-    facts = oracle.facts
-    batches = _tokens(oracle)
-    x = batches.flatten(0, 1)
+    facts, batches = oracle.facts, _batches(oracle)
+    x = torch.cat([*batches.values()])
     outputs = {
-        expert: mlps.run(oracle, expert, tensors, x, torch.ones(len(x), 1)).view_as(batches)
+        expert: mlps.run(oracle, expert, tensors, x, torch.ones(len(x), 1))
         for expert in experts
         if (tensors := mlps.read(oracle, expert, sliced=True))
     }
     if not outputs:
         return {}
-    for tokens, right in zip(batches, torch.stack([*outputs.values()], 1), strict=True):
+    errors = torch.full((len(outputs),), torch.inf)
+    wanted = torch.stack([*outputs.values()]).chunk(len(batches), 1)
+    for (size, tokens), right in zip(batches.items(), wanted, strict=True):
+        # Small tokens hide a wrong activation, so they count only where most experts are clipped.
+        if errors.max() <= facts.noise or (size < 1 and errors.median() <= facts.noise):
+            break
         misses = (_served(oracle, tokens, [*outputs]).reshape_as(right) - right).norm(dim=2)
         lengths = right.norm(dim=2)
         misses /= lengths.clamp(min=FAINT * lengths.median(0).values)
-        errors = misses.square().mean(1).sqrt().nan_to_num(torch.inf)
-        if errors.median() <= UNCLIPPED_ERROR * facts.noise:
-            break
+        errors = errors.fmin(misses.square().mean(1).sqrt())
     return dict(zip(outputs, errors.tolist(), strict=True))
 
 
-def _tokens(oracle: Oracle) -> Tensor:
-    """[batches, tokens, WIDTH]. The later batches are smaller, in case the first is clipped."""
-    facts = oracle.facts
-    if may_clip(facts):
-        sizes = torch.tensor(MAGNITUDES[::-1])[:, None].expand(-1, len(TOKEN_SIZES))
-    else:
-        sizes = MAGNITUDES[-1] * torch.tensor([TOKEN_SIZES])
+def _batches(oracle: Oracle) -> dict[float, Tensor]:
+    """[tokens, WIDTH] by their size, the largest first."""
+    facts, sizes = oracle.facts, torch.tensor(TOKEN_SIZES)[:, None]
     # So few features have to be larger, to drive the activation as far as a whole token does.
-    x = noise(len(TOKEN_SIZES), WIDTH, seed=3, device=sizes.device)
-    return (sizes[..., None] * x * (facts.experts_hidden / WIDTH) ** 0.5).to(facts.dtype).float()
+    x = noise(len(sizes), WIDTH, seed=3, device=sizes.device)
+    x *= (facts.experts_hidden / WIDTH) ** 0.5
+    batches = {size: size * x for size in MAGNITUDES[::-1]} if may_clip(facts) else {1: sizes * x}
+    return {size: tokens.to(facts.dtype).float() for size, tokens in batches.items()}
 
 
 def _served(oracle: Oracle, x: Tensor, experts: list[int | None]) -> Tensor:
