@@ -34,7 +34,7 @@ from moe_kernels.fp8 import cdiv
 
 PANEL_STRIDE = SPAN_BYTES + LINE  # between decoded rows, so that they spread over L1's sets
 WIDEST_UNIT = 128  # columns; every kernel's `unit` divides it
-AHEAD = 16384  # bytes between a panel and the one that is prefetched meanwhile, at least
+AHEAD = 12288  # bytes between a panel and the one that is prefetched meanwhile, at least
 PACKED_BYTES = 384 * 1024  # of the tokens that pass a panel, so that they stay in L2
 MOST_TOKENS = 192  # that pass a panel
 ITEMS_PER_THREAD = 4  # at least, so that the threads finish together
