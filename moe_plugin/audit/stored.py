@@ -116,21 +116,25 @@ def _integers(
             raise Unreadable
     else:
         raise Unreadable
-    columns, count = codes.shape[1], scale.shape[1]
-    in_order = torch.arange(columns) * count // columns
-    gptq_order = parts.pop("g_idx", in_order)
-    groups = parts.pop("weight_g_idx", gptq_order if quantization.get("desc_act") else in_order)
-    groups = groups.long().to(codes.device)
-    if len(scale) != len(codes) or columns % count or groups.shape != (columns,):
+    order = parts.pop("g_idx", None)
+    order = parts.pop("weight_g_idx", order if quantization.get("desc_act") else None)
+    if order is not None:  # each column then has a scale of its own
+        if order.shape != codes.shape[1:] or order.min() < 0 or order.max() >= scale.shape[1]:
+            raise Unreadable
+        scale, zeros = scale[:, order.long()], None if zeros is None else zeros[:, order.long()]
+    if len(scale) != len(codes) or codes.shape[1] % scale.shape[1]:
         raise Unreadable
-    if groups.min() < 0 or groups.max() >= count:
-        raise Unreadable
-    return (codes - (2 ** (bits - 1) if zeros is None else zeros[:, groups])) * scale[:, groups]
+    groups = codes.unflatten(1, (scale.shape[1], -1))
+    groups -= 2 ** (bits - 1) if zeros is None else zeros[..., None]
+    return groups.mul_(scale[..., None].float()).flatten(1)
 
 
 def _unpacked(words: Tensor, bits: float, places: Sequence[int] | None = None) -> Tensor:
     """Each word of a row as its unsigned codes, which lie at these places from its low end."""
     if bits not in (4, 8) or words.dtype != torch.int32:
         raise Unreadable
-    shifts = int(bits) * words.new_tensor(places or range(32 // int(bits)))
-    return (words[..., None] >> shifts).bitwise_and_(2 ** int(bits) - 1).flatten(1).float()
+    codes = words.flatten().contiguous().view(torch.uint8)
+    if bits == 4:  # give each half of a byte a byte of its own
+        codes = codes.short()
+        codes = ((codes | codes << 4) & 0x0F0F).view(torch.uint8)
+    return (codes.view(-1, 8)[:, list(places)] if places else codes).reshape(len(words), -1).float()
