@@ -14,7 +14,7 @@ IN_A_LAYER = re.compile(r"(.*?\.)(\d+)\.(.+)")
 # The experts that are read may add up to this share of each layer, after a start that lets the
 # first layer be read, and a small checkpoint whole.
 SHARE_OF_LAYER = 0.03
-FIRST_SHARE, FIRST_BYTES = 0.005, 32 << 20
+FIRST_SHARE, FIRST_BYTES = 0.005, 8 << 20
 
 
 class Checkpoint:
