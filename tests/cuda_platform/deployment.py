@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.v1.worker.worker_base import WorkerBase
 
 from moe_plugin.adapter import offline
+from moe_plugin.adapter.blocks import sources
 from tests.cuda_platform import exchanges, kernels, machine
 from tests.support.checkpoints import make_checkpoint
 from tests.support.quantized import quantize_checkpoint
@@ -72,10 +73,13 @@ class Deployment:
         self.layer = self.runner.routed_experts
 
     def load(self):
-        tensors = load_file(checkpoint(self.case.scheme, self.case.hidden) / "model.safetensors")
-        with set_current_vllm_config(self.config):
-            self.model.load_weights(item for item in tensors.items() if ".mlp." in item[0])
-        return self.finish()
+        """As vLLM's loader would, which lets the audit know the file."""
+        file = checkpoint(self.case.scheme, self.case.hidden) / "model.safetensors"
+        tensors = (item for item in load_file(file).items() if ".mlp." in item[0])
+        with sources.loading(sources.Load(self.config, self.config.model_config, files=[file])):
+            with set_current_vllm_config(self.config):
+                self.model.load_weights(tensors)
+            return self.finish()
 
     def finish(self):
         with set_current_vllm_config(self.config):
