@@ -5,6 +5,7 @@ uv pip install --no-deps kt-kernel==0.7.2 zentorch==2.14.0.1 gguf deprecated wra
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from moe_plugin.race.workload import Batch, Case, Workload
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 KTRANSFORMERS_TOKENS = 2048  # it sizes its buffers for so many
+_HAS_VNNI = "avx_vnni" in Path("/proc/cpuinfo").read_text()
+_RAW_INT4 = ("AVXVNNI256RawInt4_MOE" if _HAS_VNNI else "AVX2RawInt4_MOE",)
 # Its classes for each format, in the order that it prefers them. "AMX" ones run on AVX-512 too.
 KTRANSFORMERS_CLASSES = {
     "bf16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
     "fp8_block": ("AMXFP8_MOE", "AVX2FP8_MOE"),
-    "int4_g32": ("AMXInt4_KGroup_MOE", "AVXVNNI256RawInt4_MOE"),
-    "int4_g128": ("AVXVNNI256RawInt4_MOE",),  # the other crashes on these groups
+    "int4_g32": ("AMXInt4_KGroup_MOE", *_RAW_INT4),
+    "int4_g128": _RAW_INT4,  # the other crashes on these groups
     "mxfp4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
 }
 

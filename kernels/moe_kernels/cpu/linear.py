@@ -67,7 +67,7 @@ def _plan(arguments: Arguments, count: int) -> Plan:
     scratch = product.panel_bytes(kernel) + 8 * MOST_TOKENS + room
     weights = Weights(weight[None], None if scale is None else scale[None])
     fields = (
-        *product.matrix_fields("weight", FORMATS[weight.dtype], weights, kernel.group),
+        *product.matrix_fields("weight", FORMATS[weight.dtype], weights, kernel),
         *(At("x"), 2 * x.stride(0), At("out"), tokens, item_rows, most),
         *(plan.reserve(tokens * packed), packed, plan.reserve(count * scratch), scratch, sums),
     )

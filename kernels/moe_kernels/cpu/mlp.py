@@ -64,10 +64,8 @@ def plan_experts(
     numbers = [experts.swiglu_limit or math.inf, experts.swiglu_alpha, experts.swiglu_beta]
     numbers += [experts.gate_cap or math.inf, experts.up_cap or math.inf]
     fields = (
-        *product.matrix_fields(
-            "w13", format, experts.weights("w13"), kernel.group, experts.w13_bias
-        ),
-        *product.matrix_fields("w2", format, experts.weights("w2"), kernel.group, experts.w2_bias),
+        *product.matrix_fields("w13", format, experts.weights("w13"), kernel, experts.w13_bias),
+        *product.matrix_fields("w2", format, experts.weights("w2"), kernel, experts.w2_bias),
         *(ACTIVATIONS.index(experts.activation), *map(threads.float_field, numbers)),
         *(At("x"), x.stride(0) * x.itemsize, TYPE_CODES[x.dtype]),
         *(At("out"), out.stride(0) * out.itemsize, TYPE_CODES[out.dtype], weights, ids),

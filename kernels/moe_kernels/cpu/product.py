@@ -83,7 +83,7 @@ class Product(NamedTuple):
 
 
 def matrix_fields(
-    name: str, format: Format, weights: Weights, group: int, bias: Tensor | None = None
+    name: str, format: Format, weights: Weights, kernel: Kernel, bias: Tensor | None = None
 ) -> tuple[Field, ...]:
     """A `MATRIX` for the argument `name`, whose rows are dense.
 
@@ -100,10 +100,9 @@ def matrix_fields(
         outer = (At(f"{name}_scale"), _strides(scales.grid)[0], scales.height)
     if (scale := weights.global_scale) is not None:
         outer = (At(f"{name}_global_scale"), _strides(scale)[0], rows // scale[0].numel())
-    zeros, tables = weights.zero_point, 0
-    if isinstance(format, four_bit.FourBit) and scales and format.uses_tables(scales.grid.dtype):
-        tables = four_bit.tables(format, scales.grid.dtype).data_ptr()  # they are kept for good
-    fields: list[Field] = [At(name), *_strides(values)[:2], rows, columns, group, *grid]
+    zeros = weights.zero_point
+    tables = four_bit.tables(kernel).data_ptr() if four_bit.uses_tables(kernel) else 0  # they stay
+    fields: list[Field] = [At(name), *_strides(values)[:2], rows, columns, kernel.group, *grid]
     fields += [0, 0, 0] if zeros is None else [At(f"{name}_zero_point"), *_strides(zeros)[:2]]
     fields += [tables, *outer]
     fields += [0, 0] if bias is None else [At(f"{name}_bias"), TYPE_CODES[bias.dtype]]

@@ -5,8 +5,7 @@ they are float32, in whatever vectors the CPU has. Sums are always float32.
 """
 
 import functools
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +13,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from torch import Tensor
 
-from moe_kernels.cpu.native import LINE
 from moe_kernels.formats import Format
 from moe_kernels.formats.four_bit import FourBit
 from moe_kernels.fp8 import E4M3
@@ -24,7 +21,7 @@ from moe_kernels.fp8 import E4M3
 I8, I32, I64 = map(ir.IntType, (8, 32, 64))
 FLOAT = ir.FloatType()
 SPAN_BYTES = 2048  # of operands in a row, whose sums are added across the lanes together
-_BYTE_SHUFFLES = {"avx2": "llvm.x86.ssse3.pshuf.b.128", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
+_BYTE_SHUFFLES = {"avx2": "llvm.x86.avx2.pshuf.b", "neon": "llvm.aarch64.neon.tbl1.v16i8"}
 
 
 @dataclass(frozen=True)
@@ -187,17 +184,6 @@ class Vectors:
     def store(self, address: Any, value: Any) -> None:
         self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
 
-    def row_of(self, table: Tensor, index: Any) -> Any:
-        """Load a row of a constant matrix of float32."""
-        data = bytes(table.contiguous().view(torch.uint8).flatten().tolist())
-        module, name = self.builder.module, f"table_{hashlib.sha256(data).hexdigest()[:16]}"
-        if name not in module.globals:
-            constant = cgutils.global_constant(module, name, cgutils.make_bytearray(data))
-            constant.align = LINE
-        address = self.builder.ptrtoint(module.globals[name], I64)
-        kind = self.floats(table.shape[1])
-        return self.load(self.offset(address, index, table[0].nbytes), kind)
-
     def call(self, name: str, result: ir.Type, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
@@ -217,15 +203,20 @@ class Vectors:
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
         return self.pick(one, one, [0] * count)
 
-    def look_up(self, table: Sequence[int], codes: Any) -> Any:
-        """16 bytes from a table of 16."""
-        if name := self.kernel.byte_shuffle:
-            return self.call(name, codes.type, codes.type(list(table)), codes)
+    def look_up(self, table: Any, codes: Any) -> Any:
+        """32 bytes. Each half of `codes` chooses among that half of `table`."""
+        name = self.kernel.byte_shuffle
+        if name == _BYTE_SHUFFLES["avx2"]:
+            return self.call(name, codes.type, table, codes)
+        if name:
+            places = (range(16), range(16, 32))
+            halves = ([self.pick(v, v, lanes) for v in (table, codes)] for lanes in places)
+            first, second = (self.call(name, self.integers(8, 16), *half) for half in halves)
+            return self.pick(first, second, range(32))
         builder, found = self.builder, codes.type(ir.Undefined)
-        for lane in map(I32, range(codes.type.count)):
-            code = builder.extract_element(codes, lane)
-            byte = builder.extract_element(codes.type(list(table)), code)
-            found = builder.insert_element(found, byte, lane)
+        for lane in range(32):
+            code = builder.add(builder.extract_element(codes, I32(lane)), I8(lane & 16))
+            found = builder.insert_element(found, builder.extract_element(table, code), I32(lane))
         return found
 
     def widen(self, bits: Any, dtype: torch.dtype) -> Any:

@@ -5,8 +5,9 @@ Activations are not quantized, and each weight is rounded to their type before i
 """
 
 import functools
+import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -16,17 +17,21 @@ from moe_kernels import expect
 from moe_kernels.formats.base import Format, Scales, Weights
 
 if TYPE_CHECKING:
-    from moe_kernels.cpu.vectors import Row, Vectors
+    from moe_kernels.cpu.vectors import Kernel, Row, Vectors
 
 STEP = 32  # columns that the kernels decode at once
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 E2M1_MAX = 6.0
+# How many of a float32's bytes can differ from zero, once it has been rounded to each type.
+PLANES = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
+# x86 interleaves two vectors within each 16 bytes, the first eight of them and then the rest.
+_INTERLEAVED = [i for half in (0, 1) for i in range(STEP) if i // 8 % 2 == half]
 
 
 class FourBit(Format):
     """
     Attributes:
-        levels: What the 16 codes stand for. Each is a multiple of a half.
+        levels: What the 16 codes stand for.
         group_size: Consecutive weights of a row under one scale.
         scale_dtypes: The types that scales may have.
     """
@@ -97,25 +102,26 @@ class FourBit(Format):
         values.view(torch.int64).random_(-(2**63), None, generator=generator)
         return values, grid
 
-    def uses_tables(self, scale_dtype: torch.dtype) -> bool:
-        """Whether `decode` reads `tables`, where the CPU has a bf16 dot product."""
-        return scale_dtype.itemsize == 1 or scale_dtype == torch.bfloat16
-
     def step(self, lanes: int, dot: bool) -> int:
         return STEP
 
     def order(self, lanes: int, dot: bool) -> list[int]:
-        apart = 4 if dot else 2  # the codes in a word, or in a byte
-        return [column for first in range(apart) for column in range(first, STEP, apart)]
+        if dot:  # a word has four codes
+            return [column for first in range(4) for column in range(first, STEP, 4)]
+        columns = [16 * word + 2 * i + nibble for word, nibble in self._quarters for i in range(8)]
+        return [columns[place] for parity in (0, 1) for place in _INTERLEAVED[parity::2]]
 
     def decode(self, vectors: "Vectors", row: "Row") -> Iterator[list[Any]]:
+        """A code looks its weight up among the 16 that its group's scale gives."""
         steps = range(vectors.kernel.turn // STEP)
         addresses = [vectors.offset(row.values, step, STEP // 2) for step in steps]
         if vectors.kernel.dot:
             table = self._table(vectors, row)
             yield from ([self._look_up(vectors, table, address)] for address in addresses)
         else:
-            yield from (self._compute(vectors, row, address) for address in addresses)
+            groups = (self._planes(vectors, row, at) for at in self._scale_addresses(vectors, row))
+            planes = [vectors.pick(*pair, range(STEP)) for pair in zip(*groups, strict=True)]
+            yield from (self._look_up_bytes(vectors, planes, address) for address in addresses)
 
     def _scale_addresses(self, vectors: "Vectors", row: "Row") -> list[Any]:
         """Those of a step's first and last group."""
@@ -146,46 +152,74 @@ class FourBit(Format):
             codes = builder.or_(builder.and_(codes, vectors.all(codes, 15)), in_last)
         return vectors.call("llvm.x86.avx512.permvar.hi.512", table.type, table, codes)
 
-    def _scale(self, vectors: "Vectors", address: Any) -> Any:
-        """The scale that is stored at `address`, as a float32 vector of one lane."""
-        return vectors.row_of(_every_scale(self, self.scale_dtypes[0]), vectors.load_byte(address))
+    @property
+    def _quarters(self) -> list[tuple[int, int]]:
+        """For each quarter of a vector of codes: which eight bytes, and which half of each byte.
 
-    def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
-        """Float32 levels less the zero point, for 16 codes."""
-        doubled = vectors.look_up([int(2 * level) for level in self.levels], codes)
-        levels = vectors.builder.sitofp(doubled, vectors.floats(16))
-        return vectors.builder.fmul(levels, vectors.all(levels, 0.5))
+        Each half of the vector has a table of its own, so it has to lie in one group.
+        """
+        pairs = list(itertools.product((0, 1), (0, 1)))
+        return pairs if self.group_size < STEP else [pair[::-1] for pair in pairs]
 
-    def _compute(self, vectors: "Vectors", row: "Row", address: Any) -> list[Any]:
-        """One step as float32 operands, on any CPU."""
-        builder, stored = vectors.builder, vectors.load(address, vectors.integers(8, 16))
-        first, last = (self._scale(vectors, at) for at in self._scale_addresses(vectors, row))
-        scale, operands = vectors.pick(first, last, [0] * 8 + [1] * 8), []
-        for shift in (0, 4):
-            codes = builder.lshr(stored, vectors.all(stored, shift))
-            levels = self._levels(vectors, row, builder.and_(codes, vectors.all(codes, 15)))
-            operands += vectors.split(vectors.rounded(builder.fmul(levels, scale)))
-        return operands
+    def _planes(self, vectors: "Vectors", row: "Row", scale: Any, first: Any = 0) -> list[Any]:
+        """Of the scale at this address, 16 bytes of each plane of `tables`, from the `first` on."""
+        kernel, levels = vectors.kernel, len(_levels(self))
+        stored = vectors.load(scale, vectors.integers(8 * kernel.scale_dtype.itemsize, 1).element)
+        index, count = vectors.builder.zext(stored, row.tables.type), PLANES[kernel.dtype]
+        start = vectors.offset(vectors.offset(row.tables, index, count * levels), first)
+        places = (vectors.offset(start, plane, levels) for plane in range(count))
+        return [vectors.load(place, vectors.integers(8, 16)) for place in places]
+
+    def _look_up_bytes(self, vectors: "Vectors", planes: list[Any], address: Any) -> list[Any]:
+        """One step as float32 operands, put together from the bytes that each plane gives."""
+        builder, every = vectors.builder, vectors.all
+        words, nibbles = zip(*self._quarters, strict=True)
+        stored = vectors.load(address, vectors.integers(64, 2))
+        stored = vectors.pick(stored, stored, words)
+        shifted = builder.lshr(stored, stored.type([4 * nibble for nibble in nibbles]))
+        codes = builder.bitcast(shifted, planes[0].type)
+        codes = builder.and_(codes, every(codes, 15))
+        found = [codes.type(None)] * (4 - len(planes)) + [vectors.look_up(p, codes) for p in planes]
+        # Each 32 bits of these have the lower or the upper halves of two weights.
+        lanes = [place + side for place in _INTERLEAVED for side in (0, STEP)]
+        lower, upper = (
+            builder.bitcast(vectors.pick(*pair, lanes), vectors.integers(32, STEP // 2))
+            for pair in (found[:2], found[2:])
+        )
+        half = every(upper, 16)
+        even = builder.or_(builder.shl(upper, half), builder.and_(lower, every(lower, 0xFFFF)))
+        odd = builder.or_(builder.and_(upper, every(upper, ~0xFFFF)), builder.lshr(lower, half))
+        weights = (vectors.widen(bits, torch.float32) for bits in (even, odd))
+        return [operand for vector in weights for operand in vectors.split(vector)]
+
+
+def uses_tables(kernel: "Kernel") -> bool:
+    """Float16 has so many scales that their rows leave L1. The dot product is faster without."""
+    slower = kernel.dot and kernel.scale_dtype == torch.float16
+    return isinstance(kernel.format, FourBit) and kernel.scale_dtype.itemsize <= 2 and not slower
 
 
 @functools.cache
-def tables(format: FourBit, scale_dtype: torch.dtype) -> Tensor:
-    """For each stored scale of up to 16 bits, the bf16 weights that the 16 codes stand for.
+def tables(kernel: "Kernel") -> Tensor:
+    """For each stored scale of up to 16 bits, the weights that the 16 codes stand for.
 
-    The scales of a real matrix are close together, so only a few kilobytes of it are ever read.
-    With zero points a row runs from −16 to 15, and each zero point has its 16 weights within it.
+    The scales of a real matrix are close together, so only a small part of it is ever read. For the
+    dot product the weights are bf16. Otherwise they are float32 in planes, each of which has one
+    byte of every weight, and the planes that are all zeros are left out.
     """
-    levels = range(-16, 16) if format.zero_points else format.levels
-    return (
-        _every_scale(format, scale_dtype) * torch.tensor(levels, device="cpu").float()
-    ).bfloat16()
+    format, size = kernel.format, kernel.scale_dtype.itemsize
+    assert isinstance(format, FourBit)
+    patterns = torch.arange(256**size, device="cpu").to(torch.uint8 if size == 1 else torch.int16)
+    scales = format.scale_to_float(patterns.view(kernel.scale_dtype))[:, None]
+    weights = (scales * scales.new_tensor(_levels(format))).to(kernel.dtype)
+    if kernel.dot:
+        return weights
+    return weights.float()[..., None].view(torch.uint8).mT[:, -PLANES[kernel.dtype] :].contiguous()
 
 
-def _every_scale(format: FourBit, dtype: torch.dtype) -> Tensor:
-    """A column with the value of each pattern of bits."""
-    patterns = torch.arange(256**dtype.itemsize, device="cpu")
-    stored = patterns.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
-    return format.scale_to_float(stored)[:, None]
+def _levels(format: FourBit) -> Sequence[float]:
+    """Those of `tables`. Each zero point has its 16 levels among the 32."""
+    return range(-16, 16) if format.zero_points else format.levels
 
 
 def pack(codes: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_kernels import expect
 from moe_kernels.formats.base import Weights, uneven_scales
-from moe_kernels.formats.four_bit import FourBit, pack, unpack
+from moe_kernels.formats.four_bit import PLANES, FourBit, pack, unpack, uses_tables
 from moe_kernels.fp8 import cdiv
 
 if TYPE_CHECKING:
@@ -70,26 +70,32 @@ class Int4(FourBit):
         zeros = torch.randint(5, 11, grid, generator=generator, device=generator.device)
         return Weights(values, scale, _pack_rows(zeros))
 
-    def _scale(self, vectors: "Vectors", address: Any) -> Any:
-        return vectors.load_floats(address, vectors.kernel.scale_dtype, 1)
-
-    def _levels(self, vectors: "Vectors", row: "Row", codes: Any) -> Any:
-        zero = vectors.all(codes, 8)
+    def _planes(self, vectors: "Vectors", row: "Row", scale: Any, first: Any = 0) -> list[Any]:
+        builder, kernel, zero = vectors.builder, vectors.kernel, row.values.type(0)
         if self.zero_points:
-            stored = vectors.load(row.zero_point, codes.type.element)
-            zero = _zero_points(vectors, row, vectors.splat(stored, 16))
-        return vectors.builder.sitofp(vectors.builder.sub(codes, zero), vectors.floats(16))
+            zero = builder.lshr(vectors.load_byte(row.zero_point), row.zero_shift)
+            zero = builder.and_(zero, zero.type(15))
+            first = builder.sub(zero.type(16), zero)
+        if uses_tables(kernel):
+            return super()._planes(vectors, row, scale, first)
+        levels = vectors.floats(16)([float(level) for level in self.levels])
+        levels = builder.fsub(levels, vectors.splat(builder.sitofp(zero, levels.type.element), 16))
+        scales = vectors.splat(vectors.load(scale, levels.type.element), 16)
+        weights = vectors.rounded(builder.fmul(levels, scales))
+        weights = builder.bitcast(weights, vectors.integers(8, 64))
+        planes = range(4 - PLANES[kernel.dtype], 4)
+        return [vectors.pick(weights, weights, range(plane, 64, 4)) for plane in planes]
 
     def prepare(self, vectors: "Vectors", row: "Row", groups: Any) -> list[Any]:
         """Each group's place in `tables`, or else its scale and what is added, as float32."""
         builder, dtype = vectors.builder, vectors.kernel.scale_dtype
-        if not vectors.kernel.dot or (self.uses_tables(dtype) and not self.zero_points):
+        if not vectors.kernel.dot or (uses_tables(vectors.kernel) and not self.zero_points):
             return []
         scales = vectors.load_first(row.scale, 8 * dtype.itemsize, groups)
         if not self.zero_points:
             return [vectors.widen(scales, dtype)]
         zeros = _zero_points(vectors, row, vectors.load_first(row.zero_point, 8, groups))
-        if self.uses_tables(dtype):  # a row there has 64 bytes, and level zero is at byte 32
+        if uses_tables(vectors.kernel):  # a row there has 64 bytes, and level zero is at byte 32
             scales, zeros = (builder.zext(v, vectors.integers(32, 16)) for v in (scales, zeros))
             middle = builder.add(builder.shl(scales, vectors.all(zeros, 6)), vectors.all(zeros, 32))
             return [builder.sub(middle, builder.add(zeros, zeros))]
@@ -102,7 +108,7 @@ class Int4(FourBit):
         builder, dtype = vectors.builder, vectors.kernel.scale_dtype
         if not row.prepared:
             return super()._table(vectors, row)
-        if self.uses_tables(dtype):
+        if uses_tables(vectors.kernel):
             place = builder.add(row.tables, vectors.load_word(row.prepared[0]))
             half = vectors.load(place, vectors.integers(16, 16))
             return vectors.pick(half, half, range(32))
