@@ -198,6 +198,7 @@ def product_for(kernel: Kernel) -> Product:
     ROWS, TOKENS, GROUP, UNIT = kernel.rows, kernel.tokens, kernel.group, kernel.unit
     BITS, OPERAND_SIZE = kernel.format.bits, kernel.operand_size
     SCALED, DECODES = kernel.scaled, kernel.decodes
+    SCALE_FACTOR = float32(kernel.format.factors(kernel)[1])
     PANEL_UNITS = SPAN_BYTES // OPERAND_SIZE // WIDEST_UNIT
     TURN_BYTES = intrinsics.operand_columns(kernel) * BITS // 8
     FEW, NEAR = min(ROWS * TOKENS // RUNS, STREAMING_TOKENS), LEADS[BITS]
@@ -223,7 +224,8 @@ def product_for(kernel: Kernel) -> Product:
         """Put a group of rounded float32 `values`, and their scale, into a packed row."""
         pack_group(values, packed + group * GROUP * OPERAND_SIZE)
         if SCALED:
-            pointer(packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE, float32)[group] = scale
+            scales = packed + -(-columns // GROUP) * GROUP * OPERAND_SIZE
+            pointer(scales, float32)[group] = scale * SCALE_FACTOR
 
     @native_for(kernel)
     def pack_row(values: int, columns: int, packed: int) -> None:

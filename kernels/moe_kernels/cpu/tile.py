@@ -127,8 +127,11 @@ def multiply(
         weights = [source.steps_of(row, index) for row in rows]
         for first in range(0, turn, step):
             place = vectors.offset(I64(first * size), index, turn * size)
-            x = [vectors.operands(builder.add(at, place), step) for at in inputs]
+            starts = [builder.add(at, place) for at in inputs]
+            x = [vectors.operands(start, step) for start in starts]
             for row, w in enumerate(map(next, weights)):
+                if len(w) > 1 and not kernel.dot:  # float32 takes too many registers to keep
+                    x = [vectors.operands(vectors.opaque(start), step) for start in starts]
                 for parts, of_token in zip(x, sums, strict=True):
                     total = builder.load(of_token[row])
                     for left, right in zip(w, parts, strict=True):

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 from moe_kernels.formats import Format
+from moe_kernels.formats.base import interleaved
 from moe_kernels.formats.four_bit import FourBit
 from moe_kernels.fp8 import E4M3
 
@@ -144,6 +145,11 @@ class Vectors:
     def divide(self, number: Any, by: int) -> Any:
         return self.builder.udiv(number, I64(by))
 
+    def opaque(self, address: Any) -> Any:
+        """The same address, from which LLVM will load again and not keep what it loaded before."""
+        kind = ir.FunctionType(I64, [I64])
+        return self.builder.asm(kind, "", "=r,0", [address], side_effect=True)
+
     def smaller(self, first: Any, second: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
 
@@ -230,18 +236,32 @@ class Vectors:
             bits = builder.shl(words, self.all(words, 16))
         return builder.bitcast(bits, self.floats(count))
 
-    def rounded(self, values: Any) -> Any:
-        """Finite float32 values after a trip through the activations' type."""
+    def narrow(self, values: Any) -> Any:
+        """Finite float32 values, rounded to the activations' type. A bf16 is given as its bits."""
         builder, count = self.builder, values.type.count
         if self.kernel.dtype == torch.float16:
-            halves = builder.fptrunc(values, ir.VectorType(ir.HalfType(), count))
-            return builder.fpext(halves, values.type)
+            return builder.fptrunc(values, ir.VectorType(ir.HalfType(), count))
         if self.kernel.dtype == torch.float32:
             return values
         bits = builder.bitcast(values, self.integers(32, count))
         odd = builder.and_(builder.lshr(bits, self.all(bits, 16)), self.all(bits, 1))
         bits = builder.add(builder.add(bits, odd), self.all(bits, 0x7FFF))
-        return builder.bitcast(builder.and_(bits, self.all(bits, ~0xFFFF)), values.type)
+        return builder.trunc(builder.lshr(bits, self.all(bits, 16)), self.integers(16, count))
+
+    def interleave(self, low: Any, high: Any) -> Any:
+        """Words from vectors of their two bytes, in the order of `interleaved`."""
+        count = low.type.count
+        lanes = (place + side for place in interleaved(count) for side in (0, count))
+        return self.builder.bitcast(self.pick(low, high, lanes), self.integers(16, count))
+
+    def from_halves(self, upper: Any, lower: Any = None) -> list[Any]:
+        """Float32 operands from their upper and lower 16 bits, the even ones before the odd."""
+        builder, kind = self.builder, self.integers(32, upper.type.count // 2)
+        upper, lower = (builder.bitcast(v or upper.type(None), kind) for v in (upper, lower))
+        shift, mask = self.all(upper, 16), self.all(upper, 0xFFFF)
+        even = builder.or_(builder.shl(upper, shift), builder.and_(lower, mask))
+        odd = builder.or_(builder.and_(upper, builder.not_(mask)), builder.lshr(lower, shift))
+        return [part for v in (even, odd) for part in self.split(self.widen(v, torch.float32))]
 
     def twice_in_bf16(self, values: Any) -> Any:
         """An operand with these 16 float32 values, rounded, in each half."""
@@ -273,15 +293,14 @@ class Vectors:
     def pack(self, address: Any) -> list[Any]:
         """One step of float32 activations, already rounded, as operands that match the weights'."""
         kernel = self.kernel
-        order = kernel.format.order(kernel.lanes, kernel.dot)
+        order = kernel.format.order(kernel)
         if kernel.dot:  # a bf16 is the upper half of its float32
             halves = self.load(address, self.integers(16, 2 * kernel.step))
             upper, count = [2 * column + 1 for column in order], self.operand.count
             starts = range(0, kernel.step, count)
             return [self.pick(halves, halves, upper[first : first + count]) for first in starts]
         values = self.load(address, self.floats(kernel.step))
-        if kernel.scaled:  # e4m3 weights are widened to 1/256 of their values
-            values = self.builder.fmul(values, self.all(values, 256.0))
+        values = self.builder.fmul(values, self.all(values, kernel.format.factors(kernel)[0]))
         return self.split(self.pick(values, values, order))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_kernels import expect
 
 if TYPE_CHECKING:  # only a CPU needs Numba and LLVM
-    from moe_kernels.cpu.vectors import Row, Vectors
+    from moe_kernels.cpu.vectors import Kernel, Row, Vectors
 
 
 class Weights(NamedTuple):
@@ -136,8 +136,20 @@ class Format(ABC):
         """The columns in a step of `decode`, with vectors of so many float32 lanes."""
         return 2 * lanes if dot else lanes
 
-    def order(self, lanes: int, dot: bool) -> list[int]:
-        return list(range(self.step(lanes, dot)))
+    def order(self, kernel: "Kernel") -> list[int]:
+        return list(range(kernel.step))
+
+    def factors(self, kernel: "Kernel") -> tuple[float, float]:
+        """What makes up for a `decode` that gives a fixed multiple of the weights.
+
+        The first multiplies float32 activations, and the second their scales.
+        """
+        return 1.0, 1.0
+
+
+def interleaved(count: int) -> list[int]:
+    """The order in which x86 interleaves bytes: the first eight of every 16, and then the rest."""
+    return [i for half in (0, 1) for i in range(count) if i // 8 % 2 == half]
 
 
 def uneven_scales(size: tuple[int, ...], generator: torch.Generator) -> Tensor:

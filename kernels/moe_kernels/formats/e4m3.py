@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from moe_kernels import expect, fp8
-from moe_kernels.formats.base import Format, Scales, Weights, uneven_scales
+from moe_kernels.formats.base import Format, Scales, Weights, interleaved, uneven_scales
 from moe_kernels.fp8 import cdiv, stored_width
 
 if TYPE_CHECKING:
-    from moe_kernels.cpu.vectors import Row, Vectors
+    from moe_kernels.cpu.vectors import Kernel, Row, Vectors
 
 BLOCK_WIDTHS = (128, 64, 32)
-# The columns of the two operands that x86's interleaving makes of 64. It works within 16 bytes.
-_INTERLEAVED = [[i for i in range(64) if i // 8 % 2 == half] for half in (0, 1)]
+AVX2_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -112,15 +111,24 @@ class E4m3(Format):
         return E4m3()
 
     def step(self, lanes: int, dot: bool) -> int:
-        return (4 if dot else 2) * lanes
+        return (4 if dot or lanes == AVX2_LANES else 2) * lanes
 
-    def order(self, lanes: int, dot: bool) -> list[int]:
-        return [*_INTERLEAVED[0], *_INTERLEAVED[1]] if dot else super().order(lanes, dot)
+    def order(self, kernel: "Kernel") -> list[int]:
+        columns = interleaved(kernel.step)
+        if kernel.lanes == AVX2_LANES:
+            return columns[0::2] + columns[1::2]
+        return columns if kernel.dot else super().order(kernel)
+
+    def factors(self, kernel: "Kernel") -> tuple[float, float]:
+        if kernel.lanes == AVX2_LANES:  # in two parts, so that neither nears the end of float32
+            return -(2.0**53), 2.0**53
+        return 1.0 if kernel.dot else 256.0, 1.0
 
     def decode(self, vectors: "Vectors", row: "Row") -> Iterator[list[Any]]:
         """The values alone. The product scales each group's sum."""
-        stored = vectors.load(row.values, vectors.integers(8, vectors.kernel.step))
-        yield _look_up(vectors, stored) if vectors.kernel.dot else _widen(vectors, stored)
+        kernel = vectors.kernel
+        convert = _look_up if kernel.dot else _shift if kernel.lanes == AVX2_LANES else _widen
+        yield convert(vectors, vectors.load(row.values, vectors.integers(8, kernel.step)))
 
 
 def checked_scale_dtype(name: str, scale: Tensor | None) -> Tensor:
@@ -177,14 +185,35 @@ def _look_up(vectors: "Vectors", stored: Any) -> list[Any]:
         for table in magnitudes.bfloat16().abs().view(torch.int8).view(128, 2).T.tolist()
     )
     high = builder.or_(high, builder.and_(stored, vectors.all(stored, -128)))
-    pairs = ([i + side for i in order for side in (0, 64)] for order in _INTERLEAVED)
+    orders = (interleaved(64)[first : first + 32] for first in (0, 32))
+    pairs = ([i + side for i in order for side in (0, 64)] for order in orders)
     return [builder.bitcast(vectors.pick(low, high, lanes), vectors.operand) for lanes in pairs]
+
+
+def _shift(vectors: "Vectors", stored: Any) -> list[Any]:
+    """AVX2 converts float16 slowly, so there the bits are shifted into a bf16's places.
+
+    That gives each value times -2 ** -106. It leans on x86's look-up, which reads a code's lowest
+    four bits, and gives zero if its highest is set.
+    """
+    builder, every = vectors.builder, vectors.all
+    magnitudes = builder.and_(stored, every(stored, 0x7F))
+    # With 14 added to the exponent, only the smallest 16 magnitudes look up a correction.
+    codes = builder.add(magnitudes, every(stored, 0x70))
+    smallest = torch.arange(16, dtype=torch.uint8, device="cpu").view(fp8.E4M3).float()
+    normalized = ((smallest * 2.0**-106).view(torch.int32) >> 20).tolist()
+    corrections = stored.type([code - 0x70 - i for i, code in enumerate(normalized)] * 2)
+    codes = builder.add(codes, vectors.look_up(corrections, codes))
+    is_nan = builder.sext(builder.icmp_signed("==", magnitudes, every(stored, 0x7F)), stored.type)
+    signs = builder.or_(vectors.look_up(every(stored, 8), stored), is_nan)
+    words = vectors.interleave(codes, signs)
+    return vectors.from_halves(builder.shl(words, every(words, 4)))
 
 
 def _widen(vectors: "Vectors", stored: Any) -> list[Any]:
     """e4m3 is float16 with one exponent bit fewer, so a shift gives 1/256 of each value.
 
-    `Vectors.pack` makes up for that. The spare bit is set only for NaN, by the carry of its ones.
+    The spare bit is set only for NaN, by the carry of its ones.
     """
     builder, lanes, every = vectors.builder, vectors.kernel.lanes, vectors.all
     bits = builder.sext(stored, vectors.integers(16, 2 * lanes))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels import expect
-from moe_kernels.formats.base import Format, Scales, Weights
+from moe_kernels.formats.base import Format, Scales, Weights, interleaved
 
 if TYPE_CHECKING:
     from moe_kernels.cpu.vectors import Kernel, Row, Vectors
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 STEP = 32  # columns that the kernels decode at once
 E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 E2M1_MAX = 6.0
-# How many of a float32's bytes can differ from zero, once it has been rounded to each type.
-PLANES = {torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
-# x86 interleaves two vectors within each 16 bytes, the first eight of them and then the rest.
-_INTERLEAVED = [i for half in (0, 1) for i in range(STEP) if i // 8 % 2 == half]
 
 
 class FourBit(Format):
@@ -105,11 +101,12 @@ class FourBit(Format):
     def step(self, lanes: int, dot: bool) -> int:
         return STEP
 
-    def order(self, lanes: int, dot: bool) -> list[int]:
-        if dot:  # a word has four codes
+    def order(self, kernel: "Kernel") -> list[int]:
+        if kernel.dot:  # a word has four codes
             return [column for first in range(4) for column in range(first, STEP, 4)]
-        columns = [16 * word + 2 * i + nibble for word, nibble in self._quarters for i in range(8)]
-        return [columns[place] for parity in (0, 1) for place in _INTERLEAVED[parity::2]]
+        codes = [16 * word + 2 * i + nibble for word, nibble in self._quarters for i in range(8)]
+        columns = [codes[place] for place in interleaved(STEP)]
+        return columns if kernel.dtype == torch.float16 else columns[0::2] + columns[1::2]
 
     def decode(self, vectors: "Vectors", row: "Row") -> Iterator[list[Any]]:
         """A code looks its weight up among the 16 that its group's scale gives."""
@@ -165,32 +162,24 @@ class FourBit(Format):
         """Of the scale at this address, 16 bytes of each plane of `tables`, from the `first` on."""
         kernel, levels = vectors.kernel, len(_levels(self))
         stored = vectors.load(scale, vectors.integers(8 * kernel.scale_dtype.itemsize, 1).element)
-        index, count = vectors.builder.zext(stored, row.tables.type), PLANES[kernel.dtype]
+        index, count = vectors.builder.zext(stored, row.tables.type), kernel.dtype.itemsize
         start = vectors.offset(vectors.offset(row.tables, index, count * levels), first)
         places = (vectors.offset(start, plane, levels) for plane in range(count))
         return [vectors.load(place, vectors.integers(8, 16)) for place in places]
 
     def _look_up_bytes(self, vectors: "Vectors", planes: list[Any], address: Any) -> list[Any]:
         """One step as float32 operands, put together from the bytes that each plane gives."""
-        builder, every = vectors.builder, vectors.all
-        words, nibbles = zip(*self._quarters, strict=True)
+        builder, (words, nibbles) = vectors.builder, zip(*self._quarters, strict=True)
         stored = vectors.load(address, vectors.integers(64, 2))
         stored = vectors.pick(stored, stored, words)
         shifted = builder.lshr(stored, stored.type([4 * nibble for nibble in nibbles]))
         codes = builder.bitcast(shifted, planes[0].type)
-        codes = builder.and_(codes, every(codes, 15))
-        found = [codes.type(None)] * (4 - len(planes)) + [vectors.look_up(p, codes) for p in planes]
-        # Each 32 bits of these have the lower or the upper halves of two weights.
-        lanes = [place + side for place in _INTERLEAVED for side in (0, STEP)]
-        lower, upper = (
-            builder.bitcast(vectors.pick(*pair, lanes), vectors.integers(32, STEP // 2))
-            for pair in (found[:2], found[2:])
-        )
-        half = every(upper, 16)
-        even = builder.or_(builder.shl(upper, half), builder.and_(lower, every(lower, 0xFFFF)))
-        odd = builder.or_(builder.and_(upper, every(upper, ~0xFFFF)), builder.lshr(lower, half))
-        weights = (vectors.widen(bits, torch.float32) for bits in (even, odd))
-        return [operand for vector in weights for operand in vectors.split(vector)]
+        codes = builder.and_(codes, vectors.all(codes, 15))
+        found = [vectors.look_up(plane, codes) for plane in planes]
+        words = [vectors.interleave(*found[i : i + 2]) for i in range(0, len(found), 2)]
+        if vectors.kernel.dtype == torch.float16:
+            return vectors.split(vectors.widen(words[0], torch.float16))
+        return vectors.from_halves(*words[::-1])
 
 
 def uses_tables(kernel: "Kernel") -> bool:
@@ -203,18 +192,16 @@ def uses_tables(kernel: "Kernel") -> bool:
 def tables(kernel: "Kernel") -> Tensor:
     """For each stored scale of up to 16 bits, the weights that the 16 codes stand for.
 
-    The scales of a real matrix are close together, so only a small part of it is ever read. For the
-    dot product the weights are bf16. Otherwise they are float32 in planes, each of which has one
-    byte of every weight, and the planes that are all zeros are left out.
+    The scales of a real matrix are close together, so only a small part of it is ever read. The
+    weights have the activations' type. With no dot product a row is stored in planes, each of which
+    has one byte of every weight.
     """
     format, size = kernel.format, kernel.scale_dtype.itemsize
     assert isinstance(format, FourBit)
     patterns = torch.arange(256**size, device="cpu").to(torch.uint8 if size == 1 else torch.int16)
     scales = format.scale_to_float(patterns.view(kernel.scale_dtype))[:, None]
     weights = (scales * scales.new_tensor(_levels(format))).to(kernel.dtype)
-    if kernel.dot:
-        return weights
-    return weights.float()[..., None].view(torch.uint8).mT[:, -PLANES[kernel.dtype] :].contiguous()
+    return weights if kernel.dot else weights[..., None].view(torch.uint8).mT.contiguous()
 
 
 def _levels(format: FourBit) -> Sequence[float]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_kernels import expect
 from moe_kernels.formats.base import Weights, uneven_scales
-from moe_kernels.formats.four_bit import PLANES, FourBit, pack, unpack, uses_tables
+from moe_kernels.formats.four_bit import FourBit, pack, unpack, uses_tables
 from moe_kernels.fp8 import cdiv
 
 if TYPE_CHECKING:
@@ -81,10 +81,9 @@ class Int4(FourBit):
         levels = vectors.floats(16)([float(level) for level in self.levels])
         levels = builder.fsub(levels, vectors.splat(builder.sitofp(zero, levels.type.element), 16))
         scales = vectors.splat(vectors.load(scale, levels.type.element), 16)
-        weights = vectors.rounded(builder.fmul(levels, scales))
-        weights = builder.bitcast(weights, vectors.integers(8, 64))
-        planes = range(4 - PLANES[kernel.dtype], 4)
-        return [vectors.pick(weights, weights, range(plane, 64, 4)) for plane in planes]
+        weights, size = vectors.narrow(builder.fmul(levels, scales)), kernel.dtype.itemsize
+        weights = builder.bitcast(weights, vectors.integers(8, 16 * size))
+        return [vectors.pick(weights, weights, range(i, 16 * size, size)) for i in range(size)]
 
     def prepare(self, vectors: "Vectors", row: "Row", groups: Any) -> list[Any]:
         """Each group's place in `tables`, or else its scale and what is added, as float32."""
