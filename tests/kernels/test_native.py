@@ -25,7 +25,7 @@ from moe_kernels import (
     fused_moe_with_ids,
     shapes,
 )
-from moe_kernels.cpu import intrinsics, layer, linear, mlp, threads, tile, vectors
+from moe_kernels.cpu import intrinsics, layer, linear, mlp, plan, threads, tile, vectors
 from moe_kernels.formats import PACKED
 from tests.kernels.support import make_case
 from tests.kernels.test_features import FEATURES
@@ -156,12 +156,27 @@ def test_int4_under_every_type_of_scale(weight_format, scale_dtype):
     assert torch.equal(moe(case, slice(1)), whole[:1])
 
 
+@pytest.mark.parametrize(
+    ("lanes", "weight_format", "dtype"),
+    [(16, "fp8_block", None), (16, "int4_g32_zp", torch.float16), (4, "nvfp4", torch.bfloat16)],
+)
+def test_float32_vectors_of_other_cpus(lanes, weight_format, dtype, monkeypatch):
+    """LLVM makes vectors of any width, and the look-ups in them, from what this CPU has."""
+    own = mlp.kernel_of
+    changes = {"lanes": lanes, "dot": False, "byte_shuffle": None}
+    monkeypatch.setattr(mlp, "kernel_of", lambda experts: replace(own(experts), **changes))
+    monkeypatch.setattr(plan, "_REMEMBERED", {})
+    case = make_case(20, weight_format, Layer(2, 640, 128, Routing(2), activation_dtype=dtype))
+    case.check(whole := moe(case))
+    assert torch.equal(moe(case, slice(1)), whole[:1])
+
+
 def test_without_avx512():
     features = "+avx,+avx2,+fma,+f16c"
-    if not all(binding.get_host_cpu_features().get(name[1:]) for name in features.split(",")):
-        pytest.skip("needs AVX2")
+    if not binding.get_host_cpu_features().get("avx512bw"):
+        pytest.skip("on this CPU every test runs without AVX-512")
     here = Path(__file__).parent
-    names = "every_format or nan or finite or neither or byte or past or dense_layer"
+    names = "every_format or nan or finite or neither or byte or past or dense_layer or of_scale"
     names = f"native and ({names})"
     command = [
         sys.executable,

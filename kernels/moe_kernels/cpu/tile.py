@@ -15,6 +15,7 @@ from moe_kernels.cpu.vectors import I32, I64, Row, Vectors
 
 REDUCED = 4  # rows whose sums are added across the lanes together
 UNROLLED_TOKENS = 3  # up to so many, counting instructions matters
+UNROLLED_COLUMNS = 32  # of an FP8 group in float32; it divides every group
 
 
 class Grid(NamedTuple):
@@ -159,15 +160,15 @@ def multiply(
             done = builder.mul(lines, I64(in_a_line))
         add_runs(totals, done, turns)
     else:  # a fresh sum for each group, which is then scaled and added to the total
-        turns = vectors.divide(tokens.group_columns, turn)
         first_scale = vectors.offset(tokens.input_scales, vectors.divide(column, kernel.group), 4)
         with cgutils.for_range(builder, vectors.divide(width, kernel.group)) as group:
             sums = zeros()
             if kernel.dot:
                 add_run(sums, group.index, kernel.group // turn)
             else:
-                start = builder.mul(group.index, turns)
-                add_runs(sums, start, builder.add(start, turns))
+                runs = vectors.divide(tokens.group_columns, UNROLLED_COLUMNS)
+                start = builder.mul(group.index, runs)
+                add_runs(sums, start, builder.add(start, runs), UNROLLED_COLUMNS // turn)
             places = (vectors.offset(row.scale, group.index, grid.group_stride) for row in rows)
             of_rows = [vectors.load_splat(at) for at in places]
             for row, fresh, kept in zip(packed, sums, totals, strict=True):

@@ -121,7 +121,7 @@ class E4m3(Format):
 
     def factors(self, kernel: "Kernel") -> tuple[float, float]:
         if kernel.lanes == AVX2_LANES:  # in two parts, so that neither nears the end of float32
-            return -(2.0**53), 2.0**53
+            return -(2.0**52), 2.0**52
         return 1.0 if kernel.dot else 256.0, 1.0
 
     def decode(self, vectors: "Vectors", row: "Row") -> Iterator[list[Any]]:
@@ -193,18 +193,17 @@ def _look_up(vectors: "Vectors", stored: Any) -> list[Any]:
 def _shift(vectors: "Vectors", stored: Any) -> list[Any]:
     """AVX2 converts float16 slowly, so there the bits are shifted into a bf16's places.
 
-    That gives each value times -2 ** -106. It leans on x86's look-up, which reads a code's lowest
+    That gives each value times -2 ** -104. It leans on x86's look-up, which reads a code's lowest
     four bits, and gives zero if its highest is set.
     """
     builder, every = vectors.builder, vectors.all
-    magnitudes = builder.and_(stored, every(stored, 0x7F))
-    # With 14 added to the exponent, only the smallest 16 magnitudes look up a correction.
-    codes = builder.add(magnitudes, every(stored, 0x70))
+    codes = builder.or_(stored, every(stored, -0x80))  # with 16 added to the exponent
+    is_nan = builder.sext(builder.icmp_signed("==", codes, every(codes, -1)), codes.type)
+    # Zero and the subnormal values are among the smallest 16, and only those look up a correction.
     smallest = torch.arange(16, dtype=torch.uint8, device="cpu").view(fp8.E4M3).float()
-    normalized = ((smallest * 2.0**-106).view(torch.int32) >> 20).tolist()
-    corrections = stored.type([code - 0x70 - i for i, code in enumerate(normalized)] * 2)
-    codes = builder.add(codes, vectors.look_up(corrections, codes))
-    is_nan = builder.sext(builder.icmp_signed("==", magnitudes, every(stored, 0x7F)), stored.type)
+    normalized = ((smallest * 2.0**-104).view(torch.int32) >> 20).tolist()
+    corrections = codes.type([code - 0x80 - i for i, code in enumerate(normalized)] * 2)
+    codes = builder.add(codes, vectors.look_up(corrections, builder.sub(codes, every(codes, 16))))
     signs = builder.or_(vectors.look_up(every(stored, 8), stored), is_nan)
     words = vectors.interleave(codes, signs)
     return vectors.from_halves(builder.shl(words, every(words, 4)))

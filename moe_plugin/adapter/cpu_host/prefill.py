@@ -61,7 +61,7 @@ def attend(
     packed, scratch = sums + rows * strides[0], sums + rows * sum(strides)
     plan = Plan()
     matrices = (
-        product.matrix_fields(name, kernel.format, Weights(arguments[name]), kernel.group)
+        product.matrix_fields(name, kernel.format, Weights(arguments[name]), kernel)
         for name in ("keys", "values")
     )
     fields = (
