@@ -54,10 +54,13 @@ def _bandwidth(device: torch.device, native: bool) -> float:
 
 
 def _matrix_rate(dtype: torch.dtype, device: torch.device, native: bool) -> float:
-    """A CPU multiplies both types as bf16, or as float32 if it has no instruction for bf16."""
+    """A CPU multiplies both types as bf16 or as float32, whichever it is faster in."""
+    types = (torch.bfloat16, torch.float32) if native else (dtype,)
+    return max(_rate_in(each, device, native) for each in types)
+
+
+def _rate_in(dtype: torch.dtype, device: torch.device, native: bool) -> float:
     size = 8192 if device.type == "cuda" else 2048 if native else 64
-    if native:
-        dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
     left, right = torch.randn(2, size, size, device=device).to(dtype)
     product = partial(torch.mm, left, right.T)
     if left.dtype == fp8.E4M3:

@@ -117,7 +117,7 @@ class FourBit(Format):
             yield from ([self._look_up(vectors, table, address)] for address in addresses)
         else:
             groups = (self._planes(vectors, row, at) for at in self._scale_addresses(vectors, row))
-            planes = [vectors.pick(*pair, range(STEP)) for pair in zip(*groups, strict=True)]
+            planes = [vectors.pick(a, b, range(STEP)) for a, b in zip(*groups, strict=True)]
             yield from (self._look_up_bytes(vectors, planes, address) for address in addresses)
 
     def _scale_addresses(self, vectors: "Vectors", row: "Row") -> list[Any]:
@@ -176,10 +176,10 @@ class FourBit(Format):
         codes = builder.bitcast(shifted, planes[0].type)
         codes = builder.and_(codes, vectors.all(codes, 15))
         found = [vectors.look_up(plane, codes) for plane in planes]
-        words = [vectors.interleave(*found[i : i + 2]) for i in range(0, len(found), 2)]
+        halves = [vectors.interleave(*found[i : i + 2]) for i in range(0, len(found), 2)]
         if vectors.kernel.dtype == torch.float16:
-            return vectors.split(vectors.widen(words[0], torch.float16))
-        return vectors.from_halves(*words[::-1])
+            return vectors.split(vectors.widen(halves[0], torch.float16))
+        return vectors.from_halves(*halves[::-1])
 
 
 def uses_tables(kernel: "Kernel") -> bool:

@@ -1,5 +1,6 @@
 """Dense layers through the native CPU product, where that is faster than torch's."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from moe_kernels import fp8
 from moe_kernels.cpu import linear as native
 from moe_plugin.adapter.cpu_host.stand_ins import provide
 
-MOST_BF16_TOKENS = 16  # with more, oneDNN is as fast
+# With more tokens torch is as fast, but for AVX2, where its bf16 takes six times as long as ours.
+MOST_BF16_TOKENS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 16
 
 
 def install() -> None:
