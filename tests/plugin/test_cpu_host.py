@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm import ir
 
-from moe_plugin.adapter.cpu_host import paged, pointwise, prefill
+from moe_plugin.adapter.cpu_host import paged, pointwise, prefill, sampling
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 
@@ -100,6 +100,15 @@ def test_attention_over_a_prompt(dtype, tokens, length, window, sinks):
     # The weights and the result are each rounded once.
     allowed = max(torch.finfo(dtype).eps, 1e-5) * (weights @ values.abs())
     assert ((got.transpose(0, 1) - weights @ values).abs() <= allowed).all()
+
+
+def test_ranks_count_the_tokens_that_are_at_least_as_likely():
+    from vllm.v1.worker.gpu.sample import logprob
+
+    sampling.install()
+    logits = torch.tensor([[3.0, 1, 2, 9], [5, 5, 4, 9], [0, -torch.inf, 1, 9]]).bfloat16()
+    scores = logprob.compute_topk_scores(logits[:, :3], 0, torch.tensor([0, 1, 1]).int())
+    assert scores.selected_token_ranks.tolist() == [1, 2, 3]
 
 
 def test_a_process_that_has_used_its_threads_can_fork_an_engine():

@@ -3,6 +3,7 @@
 The interpreter gets them right, but takes longer over them than over the model.
 """
 
+import collections
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu.sample import logprob, sampler
 def install() -> None:
     sampler.gumbel_sample = _sample
     logprob.compute_token_logprobs = _token_logprobs
+    logprob._ranks_kernel = collections.defaultdict(lambda: _ranks)  # whatever the grid
     topk_topp_triton.is_supported = lambda vocab_size: False
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
@@ -42,3 +44,11 @@ def _sample(
 
 def _token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
+
+
+def _ranks(
+    ranks: Tensor, logits: Tensor, _stride: int, token_ids: Tensor, _vocab: int, **_: Any
+) -> None:
+    """How many tokens are at least as likely as each row's own."""
+    own = logits.gather(1, token_ids.long().view(-1, 1)[: len(logits)])
+    torch.sum(logits >= own, 1, out=ranks)
