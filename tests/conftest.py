@@ -1,5 +1,6 @@
 """With no GPU, or with MOE_PLUGIN_CPU=1, everything runs on the CPU host and in the interpreter."""
 
+import gc
 import os
 import tempfile
 
@@ -23,3 +24,7 @@ import torch  # noqa: E402
 if not (ON_CUDA_PLATFORM or torch.cuda.is_available()):
     os.environ["MOE_PLUGIN_CPU"] = "1"
     settings.enter_cpu_host()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # see `support.frozen_heap`

@@ -14,33 +14,47 @@ OPCODES = ("QGMMA", "HGMMA", "HMMA", "UTMALDG", "ACQBULK", "PREEXIT", "REDUX", "
 INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w )?([A-Z][\w.]*)(.*?);", re.M)
 INSTRUCTION_BYTES = 16
 WIDE_LOAD = r"UTMALDG|LDGSTS.*128|LDG\.E\.128"
+FLOAT_ATOMIC = re.compile(r"\b(?:atom|red)\.[\w.:]*\.b?f(?:16|32|64)")  # in PTX
 # What a multiprocessor holds, and the shared memory that the driver takes from each program.
 REGISTERS, WARPS, RESERVED_SHARED = 65536, 64, 1024
 
 
 def describe(kernel: Any) -> dict[str, Any]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    instructions = INSTRUCTION.findall(sass)
+    return resources(kernel) | instruction_counts(kernel)
+
+
+def resources(kernel: Any) -> dict[str, Any]:
+    """What can be told without disassembling, which takes about as long as compiling."""
+    usage, warps, shared = (
+        _dump(kernel, "-res-usage"),
+        kernel.metadata.num_warps,
+        kernel.metadata.shared,
+    )
+    registers, stack = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
+    tile = next((c for c in kernel.src.constants.values() if isinstance(c, tiles.Tile)), None)
+    return {
+        "name": kernel.name,
+        "tile": tile and vars(tile),
+        "warps": warps,
+        "registers": registers,
+        "stack": stack,
+        "shared": shared,
+        "resident": _resident(warps, registers, shared),
+        "before_the_wait": _before_the_wait(kernel.asm["ttgir"]),
+        "float_atomics": len(FLOAT_ATOMIC.findall(kernel.asm["ptx"])),
+        "weight_buffers": _weight_buffers(kernel.asm["ttgir"]),
+    }
+
+
+def instruction_counts(kernel: Any) -> dict[str, Any]:
+    instructions = INSTRUCTION.findall(_dump(kernel, "-sass"))
     opcodes = [opcode for _, opcode, _ in instructions]
     families = [opcode.split(".")[0] for opcode in opcodes]
     loops = _product_loops(instructions)
     innermost = [loop for loop in loops if not any(_inside(other, loop) for other in loops)]
     main = max(innermost, key=len, default=range(0))
     items = min((loop for loop in loops if _inside(main, loop)), key=len, default=None)
-    tile = next((c for c in kernel.src.constants.values() if isinstance(c, tiles.Tile)), None)
-    registers, stack = (int(re.findall(rf"{name}:(\d+)", sass)[0]) for name in ("REG", "STACK"))
     return {
-        "name": kernel.name,
-        "tile": tile and vars(tile),
-        "warps": kernel.metadata.num_warps,
-        "registers": registers,
-        "stack": stack,
-        "shared": kernel.metadata.shared,
-        "resident": _resident(kernel.metadata.num_warps, registers, kernel.metadata.shared),
         "instructions": len(opcodes),
         "before_first_copy": _first(opcodes, WIDE_LOAD),
         "before_items_copy": items and _first(opcodes[items.start : main.stop], WIDE_LOAD),
@@ -48,15 +62,18 @@ def describe(kernel: Any) -> dict[str, Any]:
         "loop_products": sum(families[index].endswith("MMA") for index in main),
         "loop_spills": sum(families[i] in ("STL", "LDL") for loop in innermost for i in loop),
         "wide_copies": sum(op.startswith("LDGSTS") and ".128" in op for op in opcodes),
-        "before_the_wait": _before_the_wait(kernel.asm["ttgir"]),
-        "float_atomics": sum(
-            bool(re.match(r"(ATOM|RED\.|REDG).*F(16|32|64)", op)) for op in opcodes
-        ),
         "matrix_waits": opcodes.count("WARPGROUP.DEPBAR.LE"),
         "wide_accesses": sum(bool(re.match(r"(LDG|STG)\..*(64|128)", op)) for op in opcodes),
-        "weight_buffers": _weight_buffers(kernel.asm["ttgir"]),
         **{opcode: families.count(opcode) for opcode in OPCODES if opcode in families},
     }
+
+
+def _dump(kernel: Any, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _first(opcodes: list[str], pattern: str) -> int | None:

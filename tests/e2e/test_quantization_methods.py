@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import make_checkpoint, reference_logprobs
+from tests.support.checkpoints import FEW_EXPERTS, make_checkpoint, reference_logprobs
 from tests.support.quantized import assert_factor_once, quantize_checkpoint
 from tests.support.server import serve
 
@@ -54,7 +54,7 @@ def test_four_bits_give_the_logprobs_of_transformers(tmp_path, family, scheme, r
 
 
 def test_block_fp8_through_the_triton_kernels(tmp_path):
-    source = make_checkpoint(tmp_path / "source", "deepseek_v3")
+    source = make_checkpoint(tmp_path / "source", "deepseek_v3", **FEW_EXPERTS["deepseek_v3"])
     model, rounded = quantize_checkpoint(source, tmp_path, "fp8_block")
     with serve(model, "--dtype", "bfloat16", MOE_KERNELS_INTERPRET="1") as server:
         served = server.logprobs()

@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.support.checkpoints import PROMPT, make_checkpoint, reference_logprobs
+from tests.support.checkpoints import FEW_EXPERTS, PROMPT, make_checkpoint, reference_logprobs
 from tests.support.server import serve
 
 FLOAT32 = ("--dtype", "float32")
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+@pytest.mark.parametrize("family", FEW_EXPERTS)
 def test_float32(tmp_path, family):
-    model = make_checkpoint(tmp_path, family)
+    model = make_checkpoint(tmp_path, family, **FEW_EXPERTS[family])
     with serve(model, *FLOAT32, MOE_KERNELS_INTERPRET="1") as server:
         prefill = server.logprobs()
         prefill_counts = server.take_counts()

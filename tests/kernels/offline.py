@@ -13,6 +13,7 @@
 Unset TRITON_INTERPRET first.
 """
 
+import functools
 import json
 import sys
 from collections.abc import Iterator
@@ -24,13 +25,14 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from evals.speed.machine_code import describe
+from evals.speed.machine_code import instruction_counts, resources
 from evals.speed.offline import compile_instead_of_running, empty, layer_of
 from evals.speed.shapes import SHAPES, TOKENS
 from moe_kernels import Experts, Layer, Routing, fp8, tiles
 from moe_kernels.gpu import layer
 
 MAX_TOKENS, PATHS_TOKENS = 65536, 16384
+PRODUCTS = ("gate_up_kernel", "down_kernel", "mlp_kernel")
 GPT_OSS = {"interleaved": True, "expert_biases": True, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
 LAYERS = SHAPES | {
     "gpt-oss-20b": Layer(32, 2880, 2880, Routing(4), **GPT_OSS),
@@ -58,6 +60,13 @@ def call(routing: Routing, experts: Experts, tokens: int, everything: bool) -> N
         layer.batched_experts(x, counts, experts, x_scale=None, out=x)
 
 
+@functools.cache
+def facts_of(kernel: Any) -> dict[str, Any]:
+    """Instructions are counted only in the products and in the router."""
+    counted = kernel.name == "routing_kernel" or kernel.name.endswith(PRODUCTS)
+    return resources(kernel) | (instruction_counts(kernel) if counted else {})
+
+
 def survey(target: str, kernels: dict[str, Any]) -> Iterator[dict[str, Any]]:
     name, weight_format, *scope = target.split(":")
     routing, experts = layer_of(LAYERS[name].labelled(weight_format))
@@ -78,7 +87,7 @@ def survey(target: str, kernels: dict[str, Any]) -> Iterator[dict[str, Any]]:
             known = set(kernels)
             call(routing, experts, tokens, "all" in scope)
             for key in [key for key in kernels if key not in known]:
-                yield {"target": target, "tokens": tokens, "late": late} | describe(kernels[key])
+                yield {"target": target, "tokens": tokens, "late": late} | facts_of(kernels[key])
 
 
 def main() -> None:

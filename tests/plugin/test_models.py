@@ -3,7 +3,7 @@
 import pytest
 
 from moe_plugin.adapter.blocks.trigger import Refusal
-from tests.support.checkpoints import edit_config, make_checkpoint
+from tests.support.checkpoints import FEW_EXPERTS, edit_config, make_checkpoint
 from tests.support.toy import load_model, reports
 
 
@@ -57,7 +57,7 @@ def test_dummy_weights_are_not_refused(tmp_path, dtype):
     ],
 )
 def test_vllms_own_triton_experts_are_audited(tmp_path, options, reason):
-    make_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=1)
+    make_checkpoint(tmp_path, "deepseek_v3", num_hidden_layers=1, **FEW_EXPERTS["deepseek_v3"])
     (report,) = reports(load_model(tmp_path, **options))
     assert (report["experts"], report["experts_reason"]) == ("TritonExperts", reason)
     assert (report["router"], report["verdict"]) == ("moe-plugin", "ok")

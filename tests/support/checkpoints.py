@@ -72,6 +72,11 @@ FAMILIES = {
     "llama4_text": {"num_local_experts": 16, "num_experts_per_tok": 1, "head_dim": 64},
     "llama": {},
 }
+# For kernels that run in the interpreter, where the audit takes a second over each expert.
+FEW_EXPERTS = {
+    "deepseek_v3": {"n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2},
+}
 PROMPT = torch.randint(256, (24,), generator=torch.Generator().manual_seed(1)).tolist()
 
 

@@ -28,6 +28,7 @@ FORKS.set_forkserver_preload(
         "vllm.v1.worker.gpu.model_runner",
         "vllm.model_executor.models.deepseek_v2",
         "tests.support.server",
+        "tests.support.frozen_heap",
     ]
 )
 
