@@ -27,4 +27,5 @@ if not (ON_CUDA_PLATFORM or torch.cuda.is_available()):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # see `support.frozen_heap`
+    if not ON_CUDA_PLATFORM:  # that tier finds vLLM's caches through the collector
+        gc.freeze()  # see `support.frozen_heap`
