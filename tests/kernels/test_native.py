@@ -163,7 +163,8 @@ def test_int4_under_every_type_of_scale(weight_format, scale_dtype):
 def test_float32_vectors_of_other_cpus(lanes, weight_format, dtype, monkeypatch):
     """LLVM makes vectors of any width, and the look-ups in them, from what this CPU has."""
     own = mlp.kernel_of
-    changes = {"lanes": lanes, "dot": False, "byte_shuffle": None}
+    rows = 8 if weight_format in PACKED else 4  # as with 32 registers
+    changes = {"lanes": lanes, "rows": rows, "dot": False, "byte_shuffle": None}
     monkeypatch.setattr(mlp, "kernel_of", lambda experts: replace(own(experts), **changes))
     monkeypatch.setattr(plan, "_REMEMBERED", {})
     case = make_case(20, weight_format, Layer(2, 640, 128, Routing(2), activation_dtype=dtype))
