@@ -12,6 +12,7 @@ from numba.core import cgutils
 
 from moe_kernels.cpu.native import LINE
 from moe_kernels.cpu.vectors import I32, I64, Row, Vectors
+from moe_kernels.formats.e4m3 import AVX2_LANES
 
 REDUCED = 4  # rows whose sums are added across the lanes together
 UNROLLED_TOKENS = 3  # up to so many, counting instructions matters
@@ -131,7 +132,7 @@ def multiply(
             starts = [builder.add(at, place) for at in inputs]
             x = [vectors.operands(start, step) for start in starts]
             for row, w in enumerate(map(next, weights)):
-                if len(w) > 1 and not kernel.dot:  # float32 takes too many registers to keep
+                if len(w) > 1 and kernel.lanes == AVX2_LANES:  # it has no registers to keep them in
                     x = [vectors.operands(vectors.opaque(start), step) for start in starts]
                 for parts, of_token in zip(x, sums, strict=True):
                     total = builder.load(of_token[row])
